@@ -82,12 +82,13 @@ def _run(
     from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
     from ropewalk.hf import evaluation
-    from ropewalk.readers import rewrite, sources
+    from ropewalk.readers import sources
+    from ropewalk.writers.config import native_context
 
     path = sources.locate(name)
     if path.name != "config.json":  # transformers would load the config.json beside it instead
         raise RopeError(f"{path} is not a model: give a hub id, or a folder with the weights and their config.json")
-    trained = rewrite.native_context(sources.as_mapping(sources.read_json(path))).trained_length
+    trained = native_context(sources.as_mapping(sources.read_json(path))).trained_length
     source = str(path.parent) if Path(name).expanduser().exists() else name
     trial = evaluation.Trial.of(evaluation.load_tokenizer(source), prose, length, trained, documents)
     model = evaluation.load_model(source, device)

@@ -20,7 +20,8 @@ def extend(
     force: Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")] = False,
 ) -> None:
     """Write a config with static YaRN, and print the same for vLLM and llama.cpp."""
-    from ropewalk.readers import rewrite, sources
+    from ropewalk.readers import sources
+    from ropewalk.writers import config as rewrite
 
     if output.is_dir():
         raise RopeError(f"{output} is a folder: name the file to write, such as {output / 'config.json'}")

@@ -15,8 +15,8 @@ from ropewalk.hf.edits import Edits
 from ropewalk.hf.stepping import Stepper
 from ropewalk.hf.survey import TOKENS, Parts, Survey, locate, whole_model
 from ropewalk.hf.tables import Rotary, Stage
-from ropewalk.readers.rewrite import native_context
 from ropewalk.scaling import LongRoPE, Scaling
+from ropewalk.writers.config import native_context
 
 Model = TypeVar("Model")
 

@@ -10,7 +10,7 @@ from ropewalk.errors import RopeError
 from ropewalk.hf.edits import Edits
 from ropewalk.hf.survey import Survey, tables_agree
 from ropewalk.hf.tables import Stage
-from ropewalk.readers.rewrite import changed_keys
+from ropewalk.writers.config import changed_keys
 
 
 def describe(survey: Survey, stages: list[Stage], edits: Edits) -> None:

@@ -32,6 +32,11 @@ def native_context(config: Mapping[str, Any]) -> Native:
     return Native(tuple(reading.layers), _declared_length(config), frozenset(local), model.family.softmax)
 
 
+def text_model_type(config: Mapping[str, Any]) -> str:
+    """The `model_type` of the text model, which may be nested."""
+    return find_model(config, False).model_type or ""
+
+
 def _declared_length(config: Mapping[str, Any]) -> int:
     length: int | None = find_model(config, False).keys(Evidence()).get(LONGEST, integer)
     if length is None:
@@ -67,7 +72,7 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
     except RopeError as error:
         raise RopeError(f"this family's config cannot express the scaling ({error})") from error
     for index, (wanted, found) in enumerate(zip(layers, read_back.layers, strict=True)):
-        if wanted and not (found and all(_alike(wanted, found.at_length(n)) for n in (1, length))):
+        if wanted and not (found and all(alike(wanted, found.at_length(n)) for n in (1, length))):
             raise RopeError(f"this family's config cannot express the scaling: layer {index} would load as {found!r}")
     for difference in read_back.differences:
         if difference not in reading.differences:
@@ -142,7 +147,8 @@ def _parameters(rope: Rope, old: Mapping[str, Any]) -> dict[str, Any]:
     return new
 
 
-def _alike(first: Rope, second: Rope) -> bool:
+def alike(first: Rope, second: Rope) -> bool:
+    """Whether two fixed ropes turn and scale alike, however their schemes are spelled."""
     return (
         all(getattr(first, name) == getattr(second, name) for name in ("rotary_dim", "axes", "query_scaling"))
         and np.allclose(first.inv_freq, second.inv_freq, rtol=1e-9, atol=0)
