@@ -58,11 +58,14 @@ def activate(name):
             stack.enter_context(mock.patch.object(kernels, "has_kernels", lambda operands: False))
         if name == "triton" and backend.device == "cpu":
             interpreter = pytest.importorskip("triton.runtime.interpreter")
+            from ropewalk.engines.gpu.decode_launch import decode
             from ropewalk.engines.gpu.launch import prepare
 
+            stack.enter_context(mock.patch("ropewalk.attention.torch.decoder_for", lambda device: decode))
             stack.enter_context(mock.patch.object(kernels, "launch_for", prepare))
             stack.enter_context(mock.patch.object(interpreter, "_convert_float", convert_like_hardware))
             stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "cast_impl", cast_like_hardware()))
+            stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot_like_hardware()))
             stack.enter_context(np.errstate(all="ignore"))
         yield backend
 
@@ -87,3 +90,16 @@ def cast_like_hardware():
         return interpreter.TensorHandle(data.view(interpreter._get_np_dtype(target)), target.scalar)
 
     return cast
+
+
+def dot_like_hardware():
+    """The interpreter multiplies the bits of bfloat16 as if they were integers."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    original = interpreter.InterpreterBuilder.create_dot
+
+    def dot(self, first, second, *others):
+        return original(self, self.cast_impl(first, tl.float32), self.cast_impl(second, tl.float32), *others)
+
+    return dot

@@ -4,6 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ropewalk.attention import NearFar, attend
 from ropewalk.axes import axial, mrope
 from ropewalk.batch import RopeBatch
 from ropewalk.errors import RopeError
@@ -43,6 +44,7 @@ __all__ = [
     "Linear",
     "Llama3",
     "LongRoPE",
+    "NearFar",
     "PerPair",
     "Proportional",
     "Rope",
@@ -51,6 +53,7 @@ __all__ = [
     "Scaling",
     "SinkCache",
     "YaRN",
+    "attend",
     "attention_inputs",
     "axial",
     "check",

@@ -23,7 +23,7 @@ from ropewalk.scaling import (
 STEPS_PER_DOUBLING = 8
 MAX_LENGTH = 2**31
 
-METHODS: dict[str, Callable[[float, int], Scaling]] = {
+SCHEMES: dict[str, Callable[[float, int], Scaling]] = {
     "stepwise": lambda factor, trained: DynamicYaRN(trained),
     "yarn": YaRN,
     "linear": lambda factor, trained: Linear(factor),
@@ -32,6 +32,9 @@ METHODS: dict[str, Callable[[float, int], Scaling]] = {
     "llama3": Llama3,
 }
 """The scheme behind each name, from the extension factor and the trained length."""
+
+METHODS = ("nearfar", *SCHEMES)
+"""The names that `extend` takes. The first changes attention and no frequency."""
 
 
 class Step(NamedTuple):
@@ -75,7 +78,7 @@ class Native:
     def steps(self, length: int, scaling: str | Scaling | None) -> list[Step]:
         """The steps that take the model to `length` tokens: one for a static method.
 
-        `scaling` is a name in `METHODS`, a scheme, or None for the model's own dynamic scheme or else "stepwise".
+        `scaling` is a name in `SCHEMES`, a scheme, or None for the model's own dynamic scheme or else "stepwise".
         """
         if length > MAX_LENGTH:
             raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}")
@@ -116,9 +119,9 @@ def _choose(scaling: str | Scaling | None, trained: int, length: int) -> Scaling
         return scaling.at_length(length) if _switches(scaling) else scaling
     if not isinstance(scaling, str | None):
         raise TypeError(f"scaling must be a method's name or a scheme such as YaRN(...), got {type(scaling).__name__}")
-    if scaling is not None and scaling not in METHODS:
+    if scaling is not None and scaling not in SCHEMES:
         raise RopeError(f"unknown method {scaling!r}: choose one of {', '.join(METHODS)}, or pass a scheme")
-    return METHODS[scaling or "stepwise"](length / trained, trained) if length > trained else None
+    return SCHEMES[scaling or "stepwise"](length / trained, trained) if length > trained else None
 
 
 def _step_ends(start: int, length: int) -> list[int]:

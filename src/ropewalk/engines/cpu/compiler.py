@@ -17,10 +17,10 @@ from numba.core.serialize import dumps
 
 from ropewalk.engines.cpu.driver import drive
 from ropewalk.engines.cpu.intrinsics import emit
-from ropewalk.engines.cpu.records import Variant
+from ropewalk.engines.cpu.records import DecodeVariant, Variant
 
 _HERE = Path(__file__).parent
-_FILES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "phase.py", _HERE.parent / "shapes.py"]
+_FILES = [*sorted(_HERE.glob("*.py")), *(_HERE.parent / f"{name}.py" for name in ("decoding", "phase", "shapes"))]
 # Numba notices changes only in the file that defines a function, and these kernels span several.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES)).hexdigest()[:12]
 
@@ -99,3 +99,14 @@ def rows_kernel(variant: Variant) -> int:
         emit(recipe, (call, work, source, source_step, out, out_step, table, table_step, count, gain))
 
     return _compile(rows, "_".join(["rows", *map(str, variant)]), *[types.int64] * 9, types.float64)
+
+
+@cache
+def decode_kernel(variant: DecodeVariant) -> int:
+    """The address of `decode.attend` for this variant."""
+    recipe = json.dumps(["decode", variant, _SOURCES])
+
+    def decode(call: int) -> None:
+        emit(recipe, (call,))
+
+    return _compile(decode, "_".join(["decode", *map(str, variant)]), types.int64)

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
-from ropewalk.engines.cpu import formats, records, rows
+from ropewalk.engines.cpu import decode, formats, records, rows
 from ropewalk.engines.cpu.lanes import F64, I8, I64, Lanes, Variable
 
 _Typed = tuple[Any, Callable[..., Any]]
@@ -60,17 +60,6 @@ def _invoke(_: formats.Target, function: Lanes, *arguments: Lanes) -> None:
     function.builder.call(function.to("inttoptr", signature.as_pointer()).value, [a.value for a in arguments])
 
 
-def _take_ticket(_: formats.Target, address: Lanes) -> Lanes:
-    counter = address.to("inttoptr", I64.as_pointer()).value
-    return Lanes(address.builder, address.builder.atomic_rmw("add", counter, I64(1), "monotonic"))
-
-
-def _stack(_: formats.Target, size: Lanes) -> Lanes:
-    space = size.builder.alloca(I8, size.value)
-    space.align = 64
-    return Lanes(size.builder, space).to("ptrtoint", I64)
-
-
 call_at, job_at, tokens_at, pass_at = map(_record_at, (records.CALL, records.JOB, records.TOKENS, records.PASS))
 word_at = _primitive(types.int64, lambda _, call, index: (call + index * 8).load(I64))
 float_at = _primitive(types.float64, lambda _, call, index: (call + index * 8).load(F64))
@@ -78,19 +67,21 @@ read_integer = _primitive(types.int64, lambda *arguments: _read(I64, *arguments)
 read_float = _primitive(types.float64, lambda *arguments: _read(F64, *arguments))
 write = _primitive(types.void, lambda _, address, value: address.store(value))
 invoke = _primitive(types.void, _invoke)
-take_ticket = _primitive(types.int64, _take_ticket)
-stack = _primitive(types.int64, _stack)
+take_ticket = _primitive(types.int64, lambda _, address: address.increment())
+stack = _primitive(types.int64, lambda _, size: size.allocate())
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def emit(_: Any, recipe: Any, arguments: Any) -> _Typed:
-    """The body of a kernel from `rows`. `recipe` is a JSON constant, so that Numba's cache can key on it."""
+    """The body of a kernel from `rows` or `decode`. `recipe` is a JSON constant, so that Numba's cache can key on it."""
     name, options, _ = json.loads(recipe.literal_value)
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         scalars = [Lanes(builder, builder.extract_value(values[1], index)) for index in range(len(arguments))]
         if name == "fill":
             rows.fill_table(formats.Target.of(context), *options, *scalars)
+        elif name == "decode":
+            decode.attend(formats.Target.of(context), records.DecodeVariant(*options), *scalars)
         else:
             rows.turn_heads(formats.Target.of(context), records.Variant(*options), *scalars)
         return context.get_dummy_value()

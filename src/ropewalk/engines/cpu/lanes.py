@@ -132,6 +132,31 @@ class Lanes:
         if streaming:
             store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
 
+    def increment(self) -> "Lanes":
+        """Add one to the counter at this address, and return what it held. It orders the memory of threads."""
+        counter = self.to("inttoptr", I64.as_pointer()).value
+        return self._new(self.builder.atomic_rmw("add", counter, I64(1), "acq_rel"))
+
+    def allocate(self) -> "Lanes":
+        """The address of this many bytes on the stack, aligned for any vector."""
+        space = self.builder.alloca(I8, self.value)
+        space.align = 64
+        return self._new(space).to("ptrtoint", I64)
+
+    def prefetch(self) -> None:
+        """Start to read the cache line at this address, which need not be valid."""
+        pointer = self.to("inttoptr", I8.as_pointer()).value
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(function, [pointer, I32(0), I32(3), I32(1)])
+
+    def at_least(self, other: Any) -> "Lanes":
+        """The greater of the two. A NaN in this one stays."""
+        return (self < other).choose(self.like(other), self)
+
+    def at_most(self, other: Any) -> "Lanes":
+        return (self > other).choose(self.like(other), self)
+
 
 def pack(scalars: Sequence[Lanes]) -> Lanes:
     """One vector of the scalars."""
@@ -169,6 +194,20 @@ def repeat(count: Lanes, body: Callable[[Lanes], None]) -> None:
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = (identity, *hints)
     latch.terminator.set_metadata("llvm.loop", identity)
+
+
+def take_parts(ticket: Lanes, count: Lanes, body: Callable[[Lanes], None]) -> None:
+    """Run `body(index)` for those of `range(count)` that this thread draws from the shared counter at `ticket`."""
+    builder = count.builder
+    draw, work, done = (builder.append_basic_block() for _ in range(3))
+    builder.branch(draw)
+    builder.position_at_end(draw)
+    index = ticket.increment()
+    builder.cbranch((index < count).value, work, done)
+    builder.position_at_end(work)
+    body(index)
+    builder.branch(draw)
+    builder.position_at_end(done)
 
 
 def in_blocks(count: Lanes, block: int, body: Callable[[Lanes, int], None]) -> None:

@@ -70,7 +70,7 @@ def prepare(job: Job, openmp: bool) -> Launch:
                 # A team of another size than PyTorch's would make OpenMP stop and start threads.
                 team(drive_address, call, limit, 0)
             else:
-                threads.share(drive, call, parts)
+                threads.share(drive, call, parts, (arrays, plan, chosen))
         if call[_FAILED]:
             check_which(arrays[job.names.index("which")], job.geometry.ropes)
 

@@ -38,6 +38,27 @@ PASS = _record(
 )
 """One array to one target. `page_size` is 0 unless the target is a cache."""
 
+DECODE = _record(
+    "ticket finished rows heads group splits spans blocks stops ranges table plan sinks partial "
+    "q q_row q_head k k_row k_head k_token v v_row v_head v_token out out_row out_head",
+    "scale cap",
+)
+"""One decoding call. `group` heads share a key head, and `partial` is room for each split's result."""
+
+
+class DecodeVariant(NamedTuple):
+    """What a decoding kernel is compiled for: a head's sizes, so that it can stay in registers."""
+
+    dtype: str
+    head_dim: int
+    value_dim: int
+    start: int
+    pairs: int
+    interleaved: bool
+    together: int
+    """How many query heads use each key as it is read."""
+    capped: bool
+
 
 class Variant(NamedTuple):
     """What a row kernel is compiled for. Sizes and strides are run-time values, so few variants are ever needed."""

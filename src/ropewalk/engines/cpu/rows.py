@@ -1,6 +1,7 @@
 """The vector code: one token's cos and sin, and the turn of a run of heads."""
 
 import math
+from collections.abc import Callable
 
 from ropewalk.engines.cpu.formats import Channels, Target, evens_then_odds
 from ropewalk.engines.cpu.lanes import F32, F64, I32, I64, Lanes, Variable, in_blocks, repeat
@@ -8,7 +9,7 @@ from ropewalk.engines.cpu.records import CALL, PASS, Variant, offset_of
 from ropewalk.engines.phase import near_zero
 
 
-class _Blocks:
+class Blocks:
     """How the pairs of a dtype and pairing are cut into vectors. The table is stored in the same cut and order."""
 
     def __init__(self, target: Target, dtype: str, pairing: str | None) -> None:
@@ -34,13 +35,30 @@ class _Blocks:
         cos = table + first * (2 * self.bytes)
         return cos, cos + count * self.bytes
 
+    def turn(
+        self, read: Callable[[Lanes, list[int]], Lanes], table: Lanes, start: Lanes, pairs: Lanes, first: Lanes, size: int
+    ) -> tuple[Lanes, Lanes]:  # fmt: skip
+        """The two members of `size` pairs from `first` on, turned. `read(channel, order)` loads channels of a head."""
+        cos, sin = (address.load(self.real, size) for address in self.entries(table, first, size))
+        order = self.channel_order(size)
+        if self.interleaved:
+            x, y = read(start + first * 2, order).halves()
+        else:
+            x, y = read(start + first, order), read(start + pairs + first, order)
+        return x.call("fmuladd", cos, -(y * sin)), y.call("fmuladd", cos, x * sin)
+
+    def channel_order(self, size: int) -> list[int]:
+        """The channel in each lane of one load for `size` pairs."""
+        order = self.order(size)
+        return [2 * pair + member for member in (0, 1) for pair in order] if self.interleaved else order
+
 
 def fill_table(
     target: Target, dtype: str, pairing: str, float_positions: bool,
     table: Lanes, plan: Lanes, positions: Lanes, axes: Lanes, pairs: Lanes,
 ) -> None:  # fmt: skip
     """Write `amplitude * cos` and `amplitude * sin` for one token, whose position on each axis is at `positions`."""
-    blocks = _Blocks(target, dtype, pairing)
+    blocks = Blocks(target, dtype, pairing)
     bits, word = (64, I64) if blocks.real is F64 else (32, I32)
     section = axes * pairs * 8
     amplitude = (plan + section * 2).load(F64).as_float(blocks.real)
@@ -76,7 +94,7 @@ def turn_heads(
     table_step: Lanes, count: Lanes, gain: Lanes,
 ) -> None:  # fmt: skip
     """Normalise, rotate, scale and store `count` heads. `call` and `work` are the addresses of a CALL and a PASS."""
-    blocks = _Blocks(target, variant.source, variant.pairing)
+    blocks = Blocks(target, variant.source, variant.pairing)
     real = blocks.real
 
     def channels(dtype: str, address: Lanes, stride: Lanes) -> Channels:
@@ -112,14 +130,7 @@ def turn_heads(
             return values * factor if variant.scaled or variant.norm is not None else values
 
         def turn(first: Lanes, size: int) -> None:
-            order = blocks.order(size)
-            cos, sin = (address.load(real, size) for address in blocks.entries(row, first, size))
-            if blocks.interleaved:
-                order = [2 * pair + member for member in (0, 1) for pair in order]
-                x, y = read(start + first * 2, order).halves()
-            else:
-                x, y = read(start + first, order), read(start + pairs + first, order)
-            x, y = x.call("fmuladd", cos, -(y * sin)), y.call("fmuladd", cos, x * sin)
+            (x, y), order = blocks.turn(read, row, start, pairs, first, size), blocks.channel_order(size)
             if blocks.interleaved:
                 writer.store(start + first * 2, order, x.join(y))
             else:
@@ -133,7 +144,7 @@ def turn_heads(
                 if verbatim:
                     writer.store_raw(begin + first, reader.load_raw(begin + first, size))
                 else:
-                    order = _any_order(variant.target, size)
+                    order = any_order(variant.target, size)
                     writer.store(begin + first, order, read(begin + first, order))
 
             in_blocks(side.equals(0).choose(start, width - end), blocks.size, copy)
@@ -149,16 +160,16 @@ def turn_heads(
     repeat(count, head)
 
 
-def _any_order(dtype: str, count: int) -> list[int]:
+def any_order(dtype: str, count: int) -> list[int]:
     return evens_then_odds(count) if dtype == "bfloat16" else list(range(count))
 
 
-def _sum_of_squares(blocks: _Blocks, reader: Channels, width: Lanes) -> Lanes:
+def _sum_of_squares(blocks: Blocks, reader: Channels, width: Lanes) -> Lanes:
     zero = width.like(0).to("sitofp", blocks.real)
     wide, narrow = Variable(zero.splat(2 * blocks.size)), Variable(zero)
 
     def add(first: Lanes, size: int) -> None:
-        values = reader.load(first, _any_order(reader.dtype, size), blocks.real)
+        values = reader.load(first, any_order(reader.dtype, size), blocks.real)
         if size == 2 * blocks.size:
             wide.set(values.call("fmuladd", values, wide.get()))
         else:

@@ -54,16 +54,18 @@ def limit() -> int:
     return int(setting) if setting.isdigit() else int(sys.modules["numba"].config.NUMBA_NUM_THREADS)
 
 
-def share(drive: Callable[[bytes], None], call: bytes, threads: int) -> None:
-    """Run `drive(call)` here and on up to `threads - 1` pool threads, and return when all have finished."""
+def share(drive: Callable[[bytes], None], call: bytes, threads: int, owners: Any) -> None:
+    """Run `drive(call)` here and on up to `threads - 1` pool threads, and return when all have finished.
+
+    The call holds raw pointers. Each thread keeps their `owners` alive, since Ctrl-C can end the wait for it.
+    """
     helpers = []
     try:
         with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, so this thread takes every part
             for _ in range(threads - 1):
-                helpers.append(_pool().submit(drive, call))
+                helpers.append(_pool().submit(lambda _: drive(call), owners))
         drive(call)
     finally:
-        # Even after Ctrl-C: the helpers hold raw pointers into the caller's arrays.
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

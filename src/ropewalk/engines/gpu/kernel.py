@@ -109,9 +109,6 @@ def _cos_sin(
     live: tl.tensor, SPEC: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`amplitude * cos` and `amplitude * sin`, each `[tokens, lanes]`. Per-token values are `[tokens, 1]`."""
-    BITS: tl.constexpr = 64 if SPEC.double else 32
-    REAL: tl.constexpr = tl.float64 if SPEC.double else tl.float32
-    WORD: tl.constexpr = tl.int64 if SPEC.double else tl.int32
     AXES: tl.constexpr = SPEC.axes
     SECTION: tl.constexpr = AXES * SPEC.pairs
     pair = tl.arange(0, SPEC.lanes)[None, :]
@@ -130,6 +127,15 @@ def _cos_sin(
             phase = term
         else:
             phase += term
+    return from_phase(phase, plan + 2 * SECTION, SPEC)
+
+
+@triton.jit
+def from_phase(phase: tl.tensor, amplitude_at: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """`amplitude * cos` and `amplitude * sin` of turns, in fixed point or float. `SPEC` has `double` and `series`."""
+    BITS: tl.constexpr = 64 if SPEC.double else 32
+    REAL: tl.constexpr = tl.float64 if SPEC.double else tl.float32
+    WORD: tl.constexpr = tl.int64 if SPEC.double else tl.int32
     if phase.dtype.is_floating():
         fourths = (phase - tl.floor(phase)) * 4
         nearest = tl.floor(fourths + 0.5)
@@ -141,7 +147,7 @@ def _cos_sin(
         angle = (top - (quarters << (BITS - 2))).to(REAL) * (_TURN / 2**BITS)
     cos = _series(angle * angle, 0, SPEC)
     sin = _series(angle * angle, 1, SPEC) * angle
-    amplitude = tl.load(plan + 2 * SECTION).to(WORD).to(REAL, bitcast=True)
+    amplitude = tl.load(amplitude_at).to(WORD).to(REAL, bitcast=True)
     signed = tl.where((quarters & 2) == 0, amplitude, -amplitude)
     even = (quarters & 1) == 0
     return tl.where(even, cos, -sin) * signed, tl.where(even, sin, cos) * signed

@@ -20,15 +20,45 @@ from ropewalk.errors import RopeError
 FULL_GRID = 4096
 """Warps that keep a large GPU's memory busy: about 32 on each of 132 multiprocessors."""
 
-_captured: set[torch.Tensor] = set()
+_captured: set[torch.Tensor | None] = set()
 """Plans that a CUDA graph points to. A graph may be replayed at any time, so they are never freed."""
+
+
+def require_no_capture(device: torch.device) -> None:
+    """Raise inside a CUDA graph capture, where nothing can be uploaded."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RopeError("this rotation's first call is inside a CUDA graph capture: run it once before capturing")
+
+
+def keep_if_captured(device: torch.device, *tensors: torch.Tensor | None) -> None:
+    """Keep these alive for good, if a CUDA graph is being captured."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _captured.update(tensors)
+
+
+class Launcher:
+    """A kernel whose leading arguments are tensors. After the first call, its compiled launcher is called directly."""
+
+    def __init__(self, function: Any, **options: int) -> None:
+        self.function, self.options = function, options
+        self.compiled: Any = None
+
+    def __call__(self, programs: int, arrays: Sequence[torch.Tensor], *others: Any) -> None:
+        pointers = [x.data_ptr() for x in arrays]
+        # Triton compiles for which pointers are 16-byte aligned, so only that usual case takes the short cut.
+        aligned = math.gcd(16, *pointers) == 16
+        if aligned and self.compiled is not None:
+            self.compiled[programs, 1, 1](*pointers, *others)
+            return
+        compiled = self.function[programs, 1, 1](*arrays, *others, **self.options)
+        if aligned:
+            self.compiled = compiled
 
 
 @lru_cache(maxsize=4096)
 def upload(token: str, device: torch.device, double: bool) -> torch.Tensor:
     """A plan's words on a device. For float32 arithmetic the amplitude is float32 bits, to spare a conversion."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RopeError("this rotation's first call is inside a CUDA graph capture: run it once before capturing")
+    require_no_capture(device)
     plan = decode(token)
     words = plan.words.copy()
     if not double:
@@ -65,8 +95,7 @@ def prepare(job: Job, device: torch.device) -> Launch:
         if written and pointers not in job.verified:
             job.check_overlap(pointers)
         words = upload(plan.token, device, spec.double)
-        if on_gpu and torch.cuda.is_current_stream_capturing():
-            _captured.add(words)
+        keep_if_captured(device, words)
         reals = (numbers.eps, numbers.norm_offset, *numbers.gains)
         if spec.double:
             reals = tuple(part for value in reals for part in _in_three(value))

@@ -1,0 +1,175 @@
+"""Attention under a method on PyTorch tensors: flash attention for prompts, and the decoding kernels."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+
+from ropewalk.attention import blocks, table
+from ropewalk.attention.blocks import Backend, Part, Softmax, Tokens
+from ropewalk.attention.call import Columns, Span, by_sequence
+from ropewalk.attention.method import Method
+from ropewalk.engines.cpu import decode_launch
+from ropewalk.engines.cpu.decode_launch import Buffer
+from ropewalk.engines.decoding import Schedule, has_kernel
+from ropewalk.engines.frameworks.torch import FRAMEWORK, kernels
+from ropewalk.engines.frameworks.torch.framework import _dispatch_modes, _transformed
+from ropewalk.engines.shapes import dtype_name
+from ropewalk.errors import RopeError
+from ropewalk.rope import Rope
+
+Flash = Callable[..., tuple[Tensor, ...]]
+
+
+def _watched(*tensors: Tensor) -> bool:
+    """Whether autograd or a tracer must see the operations. Neither a kernel nor flash's log-sum-exp allows that."""
+    if _transformed() or _dispatch_modes() or any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors):
+        return True
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+@lru_cache(maxsize=64)
+def _flash(device: torch.device, dtype: torch.dtype, width: int) -> Flash | None:
+    """The operator behind `scaled_dot_product_attention`, which alone returns the log-sum-exp. None if there is none."""
+    aten = torch.ops.aten
+
+    def efficient(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, ...]:
+        values, lse = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, **options)[:2]
+        return values, lse[:, :, : q.shape[2]]  # it is padded
+
+    names = {"cpu": "_scaled_dot_product_flash_attention_for_cpu", "cuda": "_scaled_dot_product_flash_attention"}
+    if device.type not in names:
+        return None
+    # These are private, and each takes only some devices, dtypes and sizes. So they are tried against a known answer.
+    ones = torch.ones(1, 1, 2, width, dtype=dtype, device=device)
+    for flash in (getattr(aten, names[device.type], None), efficient):
+        try:
+            lse = flash(ones, ones, ones, is_causal=True, scale=1 / width)[1]  # type: ignore[misc]
+            if np.allclose(lse.tolist(), [[[1, 1 + np.log(2)]]], atol=1e-2):
+                return flash
+        except (AttributeError, RuntimeError, TypeError, ValueError):
+            continue
+    return None
+
+
+class TorchBackend(Backend):
+    """Flash attention wherever it applies. With gradients, a tile is computed again in the backward pass."""
+
+    def __init__(self, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> None:
+        super().__init__(FRAMEWORK.space(q), softmax)
+        self.width = -(-max(q.shape[3], v.shape[3]) // 8) * 8
+        plain = softmax.cap is None and softmax.dropout is None and not _watched(q, k, v)
+        self.flash = _flash(q.device, q.dtype, self.width) if plain else None
+        self.recompute = torch.is_grad_enabled() and not _transformed()
+
+    def tile(self, q: Tensor, k: Tensor) -> tuple[int, int]:
+        queries, keys = super().tile(q, k)
+        if self.flash is None:
+            return (queries, keys) if q.is_cpu else (4 * queries, 2 * keys)
+        # A tile's temporary arrays stay below the size of the keys, as long as that leaves it worth a call.
+        queries = k.shape[2] * k.shape[1] // (8 * q.shape[1])
+        return (max(queries, 256), max(k.shape[2] // 2, 1024)) if q.is_cpu else (max(queries, 2048), k.shape[2])
+
+    def run(self, function: Callable[..., Any], *arrays: Tensor) -> Any:
+        if self.recompute and any(x.requires_grad for x in arrays):
+            return checkpoint(function, *arrays, use_reentrant=False, preserve_rng_state=bool(self.softmax.dropout))
+        return function(*arrays)
+
+    def part(self, q: Tensor, k: Tensor, v: Tensor, gain: float, sharpness: float, sight: Any) -> Part:
+        (batch, heads, count, _), groups, channels = q.shape, k.shape[1], v.shape[3]
+        causal = sight is not None and _is_triangle(*sight, k.shape[2])
+        if self.flash is None or not (causal or sight is None):
+            return super().part(q, k, v, gain, sharpness, sight)
+        q, k, v = (x if x.shape[3] == self.width else pad(x, (0, self.width - x.shape[3])) for x in (q, k, v))
+        q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+        if not causal:
+            q = q.reshape(batch, groups, -1, self.width)
+        elif groups < heads:
+            k, v = (x.repeat_interleave(heads // groups, dim=1) for x in (k, v))
+        values, lse = self.flash(q, k, v, is_causal=causal, scale=self.softmax.scale * gain * sharpness)[:2]
+        values = values[..., :channels].to(lse.dtype, memory_format=torch.contiguous_format)
+        return Part(values.reshape(batch, heads, count, channels), lse.reshape(batch, heads, count, 1))
+
+    def largest(self, logits: Tensor) -> Tensor:
+        return logits.detach().amax(dim=-1, keepdim=True)
+
+    def merge(self, first: Part, second: Part) -> Part:
+        share = torch.sigmoid(second.lse - first.lse)
+        return Part(torch.lerp(first.values, second.values, share), torch.logaddexp(first.lse, second.lse))
+
+
+def _is_triangle(first: Any, last: Any, keys: int) -> bool:
+    return len(last) == keys and first.max() <= 0 and np.array_equal(last, np.arange(1, keys + 1))
+
+
+def attend(method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A checked call on `[B, H, S, D]` tensors."""
+    if not q.device == k.device == v.device:
+        raise RopeError(f"q, k and v are on {q.device}, {k.device} and {v.device}: move them to one device")
+    (rows, heads, queries, _), capacity = q.shape, k.shape[2]
+    if can_decode(softmax, q, k, v):
+        if q.is_cpu or columns.on_host:
+            return decode(method, rope, softmax, columns.spans(rows, capacity), q, k, v)
+        return decode(method, rope, softmax, columns, q, k, v)
+    out = q.new_zeros(rows, queries, heads, v.shape[3]).transpose(1, 2)
+    for tokens, own, keys in by_sequence(columns.spans(rows, capacity), queries) if out.numel() else ():
+        attend_sequence(method, rope, softmax, tokens, q[own], k[keys], v[keys], out[own])
+    return out
+
+
+def attend_sequence(
+    method: Method, rope: Rope, softmax: Softmax, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor, out: Tensor
+) -> None:
+    """`blocks.attend`, which autocast must not lower to 16 bits."""
+    with torch.autocast(q.device.type if q.is_cuda else "cpu", enabled=False):
+        blocks.attend(TorchBackend(softmax, q, k, v), method, rope, tokens, q, k, v, out)
+
+
+def can_decode(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a kernel takes these `[B, H, S, D]` tensors."""
+    return (
+        q.shape[2] == 1
+        and 0 not in (q.numel(), k.numel())
+        and softmax.dropout is None
+        and has_kernel(dtype_name(q.dtype), q.shape[3], v.shape[3])
+        and q.stride(3) == k.stride(3) == v.stride(3) == 1
+        and kernels.can_run((q, k, v))
+        and not _watched(q, k, v, *([] if softmax.sinks is None else [softmax.sinks]))
+    )
+
+
+def decode(
+    method: Method, rope: Rope, softmax: Softmax, spans: Sequence[Span] | Columns, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """One query for each row, whose keys are the columns in its span. On a GPU, the kernel can read `Columns` itself."""
+    if isinstance(spans, Columns):
+        schedule = table.schedule_up_to(method, rope, 1 << (k.shape[2] - 1).bit_length())
+    else:
+        schedule = table.schedule_at(method, rope, spans)
+    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    sinks = None if softmax.sinks is None else softmax.sinks.detach().float().contiguous()
+    decoder_for(q.device)(schedule, spans, softmax.scale, softmax.cap, sinks, q, k, v, out)
+    return out
+
+
+def decoder_for(device: torch.device) -> Callable[..., None]:
+    """The decoding kernel of a device."""
+    if device.type == "cpu":
+        return _decode_on_cpu
+    from ropewalk.engines.gpu.decode_launch import decode as decode_on_gpu  # imports Triton
+
+    return decode_on_gpu
+
+
+def _decode_on_cpu(
+    schedule: Schedule, spans: Any, scale: float, cap: float | None, sinks: Tensor | None, *arrays: Tensor
+) -> None:
+    size = arrays[0].itemsize
+    buffers = [Buffer(x, x.data_ptr(), x.shape, [size * stride for stride in x.stride()]) for x in arrays]
+    logits = None if sinks is None else sinks.numpy()
+    decode_launch.decode(schedule, spans, scale, cap, logits, dtype_name(arrays[0].dtype), buffers, openmp=True)

@@ -1,0 +1,40 @@
+"""What the decoding kernels are told: for each block of query positions, its ranges of keys and how they turn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ropewalk.engines.plan import Plan
+
+RANGE = np.dtype(
+    [(name, "i8") for name in ("start", "stop", "window", "key_origin", "query_origin")]
+    + [(name, "f8") for name in ("gain", "sharpness")]
+)
+"""A query at i sees the keys at `max(start, i - window) <= j < min(stop, i + 1)`.
+
+Logits are multiplied by `gain * sharpness`, and the range's log-sum-exp is divided by `sharpness` before ranges merge.
+"""
+
+HIDDEN = -1e30
+"""The logit of a key that is not seen. Being finite, it makes no NaN where a query sees none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """A query belongs to the first block whose stop is past its position."""
+
+    stops: NDArray[np.int64]
+    """`[blocks]`."""
+    ranges: NDArray[Any]
+    """`[blocks, ranges]` of `RANGE`."""
+    plan: Plan
+    """A rotation on two axes for each range: of the key to `(j - key_origin, 0)`, the query to `(0, i - query_origin)`."""
+
+
+def has_kernel(dtype: str, head_dim: int, value_dim: int) -> bool:
+    """Whether the kernels take these arrays. They keep a head in registers, and work in float32."""
+    return (
+        dtype in ("float32", "float16", "bfloat16") and 0 < min(head_dim, value_dim) <= max(head_dim, value_dim) <= 576
+    )
