@@ -3,21 +3,47 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ropewalk.errors import RopeError, integer
+from ropewalk.errors import RopeError
 from ropewalk.methods import Blend, Native
-from ropewalk.readers import read
-from ropewalk.readers.keys import Evidence
+from ropewalk.readers import Reading, read
+from ropewalk.readers.keys import Evidence, whole
 from ropewalk.readers.model import find_model
 from ropewalk.readers.schemes import ORIGINAL
 from ropewalk.rope import Rope
-from ropewalk.scaling import PerPair
+from ropewalk.scaling import PerPair, YaRN
 
 LONGEST = "max_position_embeddings"
 _NOT_SCALING = ("partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
+_RAMP = ("beta_fast", "beta_slow", "truncate")
+_OTHER_LENGTHS = ("n_positions", "max_seq_len", "seq_length", "model_max_length", "max_sequence_length")
+"""vLLM stops at the smallest of these, and some checkpoints' own code sizes its table by one."""
+
+
+class TextModel(NamedTuple):
+    """The part of a config that has the RoPE."""
+
+    model_type: str
+    path: tuple[str, ...]
+    """The keys that lead to it."""
+    in_transformers: bool
+    latent: bool
+    """Whether it has DeepSeek's latent attention."""
+
+
+def text_model(config: Mapping[str, Any]) -> TextModel:
+    """What and where the text model of `config` is."""
+    model = find_model(config, False)
+    path = tuple(model.path.split(".")[:-1])
+    return TextModel(model.model_type or "", path, model.family.native, model.family.place == "latent")
+
+
+def sliding_layers(reading: Reading) -> frozenset[int]:
+    """The layers that have a sliding window."""
+    return frozenset(layer for group in reading.groups if group.kind == "sliding_attention" for layer in group.layers)
 
 
 def native_context(config: Mapping[str, Any]) -> Native:
@@ -32,13 +58,8 @@ def native_context(config: Mapping[str, Any]) -> Native:
     return Native(tuple(reading.layers), _declared_length(config), frozenset(local), model.family.softmax)
 
 
-def text_model_type(config: Mapping[str, Any]) -> str:
-    """The `model_type` of the text model, which may be nested."""
-    return find_model(config, False).model_type or ""
-
-
 def _declared_length(config: Mapping[str, Any]) -> int:
-    length: int | None = find_model(config, False).keys(Evidence()).get(LONGEST, integer)
+    length: int | None = find_model(config, False).keys(Evidence()).get(LONGEST, whole)
     if length is None:
         raise RopeError(f"the config has no {LONGEST}, so the trained length is unknown")
     return length
@@ -49,9 +70,11 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
 
     The result is read back, and `RopeError` raised unless it means the same.
     """
-    text = find_model(config, False).config
+    model = find_model(config, False)
+    text = model.config
     key = _key(text)
     changes: dict[str, Any] = {LONGEST: max(length, _declared_length(config))}
+    changes |= {name: length for name in _OTHER_LENGTHS if type(text.get(name)) in (int, float) and text[name] < length}
     reading = read(config)
     for group in reading.groups:
         rope, own = layers[group.layers[0]], group.rope
@@ -59,12 +82,13 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
         if rope is None or (own is not None and own.at_length(1) == rope == own.at_length(length)):
             continue
         old = changes.get(key, text.get(key)) or {}
-        new = _parameters(rope, _of_kind(old, group.kind))
+        kind = _label(model.family.labels, group.kind)
+        new = _parameters(rope, _of_kind(old, kind))
         # transformers drops rope_parameters beside rope_scaling, and the base with it.
         outside = key == "rope_scaling" and "rope_theta" not in old and not text.get("rope_parameters")
         if outside and new["rope_theta"] == rope.base:
             del new["rope_theta"]
-        changes[key] = {**old, group.kind: new} if _by_kind(old) else new
+        changes[key] = {**old, kind: new} if _by_kind(old) else new
         if ORIGINAL in text and ORIGINAL in new:
             changes[ORIGINAL] = new[ORIGINAL]
     try:
@@ -80,12 +104,13 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
     return changes
 
 
-def overrides(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that put the RoPE of `config` into a loaded transformers 5 config.
+def loaded_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that put the RoPE of `config` into its text model's loaded transformers 5 config.
 
     There a RoPE dict replaces the old one whole, so unlike in a file it must repeat the base and the rotated fraction.
     """
-    text = find_model(config, False).config
+    model = find_model(config, False)
+    text, labels = model.config, model.family.labels
     old = text.get(_key(text)) or {}
     by_kind = {}
     for group in read(config).groups:
@@ -93,32 +118,44 @@ def overrides(config: Mapping[str, Any]) -> dict[str, Any]:
             partial = (
                 {"partial_rotary_factor": rope.rotary_dim / rope.head_dim} if rope.rotary_dim < rope.head_dim else {}
             )
-            by_kind[group.kind] = partial | _parameters(rope, _of_kind(old, group.kind))
+            kind = _label(labels, group.kind)
+            by_kind[kind] = partial | _parameters(rope, _of_kind(old, kind))
     first = next(iter(by_kind.values()))
-    flat = not _by_kind(old) and all(parameters == first for parameters in by_kind.values())
-    nested: dict[str, Any] = {"rope_parameters": first if flat else by_kind, LONGEST: _declared_length(config)}
-    for key in reversed(_text_path(config)):
-        nested = {key: nested}
-    return nested
+    nested = _by_kind(old) or model.family.kind_defaults or any(other != first for other in by_kind.values())
+    lengths = {name: text[name] for name in _OTHER_LENGTHS if text.get(name)}
+    return {"rope_parameters": by_kind if nested else first, LONGEST: _declared_length(config), **lengths}
+
+
+def loadable(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`config`, with a `text_config` if it is an older GLM-4V file that keeps those keys at the top.
+
+    transformers 5.17 cannot load a scaling from there, and 5.27 reads none of the keys.
+    """
+    model = text_model(config)
+    if model.path or config.get("model_type") not in ("glm4v", "glm4v_moe"):
+        return config
+    outer = {key: value for key, value in config.items() if not key.startswith(("rope_", LONGEST))}
+    text = {key: value for key, value in config.items() if key not in ("architectures", "vision_config")}
+    return outer | {"text_config": text | {"model_type": model.model_type}}
 
 
 def with_keys(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `config` with `changes` made in its text model."""
     result = copy.deepcopy(dict(config))
     text = result
-    for key in _text_path(config):
+    for key in text_model(config).path:
         text = text[key]
     text.update(changes)
     return result
 
 
-def _text_path(config: Mapping[str, Any]) -> list[str]:
-    """The keys that lead to the text model."""
-    return find_model(config, False).path.split(".")[:-1]
-
-
 def _key(text: Mapping[str, Any]) -> str:
     return "rope_parameters" if text.get("rope_parameters") and not text.get("rope_scaling") else "rope_scaling"
+
+
+def _label(labels: Mapping[str, str], kind: str) -> str:
+    """The key of a kind of layer in a nested RoPE dict."""
+    return labels.get(kind, labels.get("*", kind))
 
 
 def _by_kind(parameters: Any) -> bool:
@@ -142,16 +179,18 @@ def _parameters(rope: Rope, old: Mapping[str, Any]) -> dict[str, Any]:
     # Where the rotated channels lie, and which axis they follow, stays as the config has it.
     spectrum = Rope(rope.rotary_dim, rope.base, rope.scaling, query_scaling=rope.query_scaling)
     new = spectrum.to_config() | {key: old[key] for key in _NOT_SCALING if key in old}
+    if isinstance(rope.scaling, YaRN):  # not every reader of a config has defaults for these
+        new |= {key: getattr(rope.scaling, key) for key in _RAMP if key in old}
     if "type" in old:  # the code that comes with checkpoints such as DeepSeek's knows only this spelling
         new["type"] = new["rope_type"]
     return new
 
 
-def alike(first: Rope, second: Rope) -> bool:
+def alike(first: Rope, second: Rope, tolerance: float = 1e-9) -> bool:
     """Whether two fixed ropes turn and scale alike, however their schemes are spelled."""
     return (
         all(getattr(first, name) == getattr(second, name) for name in ("rotary_dim", "axes", "query_scaling"))
-        and np.allclose(first.inv_freq, second.inv_freq, rtol=1e-9, atol=0)
-        and math.isclose(first.amplitude, second.amplitude)
-        and math.isclose(first.softmax_scale_factor, second.softmax_scale_factor)
+        and np.allclose(first.inv_freq, second.inv_freq, rtol=tolerance, atol=1e-20)
+        and math.isclose(first.amplitude, second.amplitude, rel_tol=tolerance)
+        and math.isclose(first.softmax_scale_factor, second.softmax_scale_factor, rel_tol=tolerance)
     )

@@ -13,7 +13,7 @@ from ropewalk.errors import RopeError, each, integer
 from ropewalk.methods import MAX_LENGTH, METHODS
 from ropewalk.readers import sources
 from ropewalk.rope import Rope
-from ropewalk.writers.config import alike, native_context, text_model_type
+from ropewalk.writers.config import alike, native_context, text_model
 from ropewalk.writers.files import replacing
 
 FILE_NAME = "ropewalk.json"
@@ -80,7 +80,7 @@ class Record:
     def of(cls, config: Mapping[str, Any], length: int, scaling: Any) -> "Record":
         """The record that extends the model of the unextended `config`."""
         native = native_context(config)
-        return cls(length, scaling, text_model_type(config), native.trained_length, native.layers)
+        return cls(length, scaling, text_model(config).model_type, native.trained_length, native.layers)
 
     def check(self, config: Mapping[str, Any]) -> None:
         """Raise `RopeError` unless `config` describes the unextended model that this record was made for."""
