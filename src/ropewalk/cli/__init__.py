@@ -2,9 +2,11 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from ropewalk import __version__
 from ropewalk.cli.diff import diff
 from ropewalk.cli.evaluate import evaluate
 from ropewalk.cli.extend import extend
@@ -12,11 +14,22 @@ from ropewalk.cli.inspect import inspect
 from ropewalk.cli.output import plain
 from ropewalk.errors import RopeError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Typer's rich help shows every flag as if it took a value: "--help <bool>".
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ropewalk {__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def ropewalk() -> None:
+def ropewalk(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     """Explain, compare and extend the rotary position embeddings of checkpoints."""
 
 

@@ -1,7 +1,8 @@
-"""What the commands share: printing text that came from a user's file, writing files, and the look of plots."""
+"""What the commands share: printing text from a user's file, progress, writing files, and the look of plots."""
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -52,6 +53,25 @@ def console() -> "Console":
 
 
 @contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A function of a step's description, the work done and all the work, which shows them on stderr.
+
+    A terminal gets a bar, and a file or a pipe gets a line for each step.
+    """
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    stderr = Console(stderr=True)
+    if not stderr.is_interactive:
+        yield lambda step, done, total: print(f"[{done / total:4.0%}] {plain(step)}", file=sys.stderr, flush=True)
+        return
+    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=stderr, transient=True) as bar:
+        task = bar.add_task("")
+        yield lambda step, done, total: bar.update(task, description=plain(step), completed=done, total=total)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path that replaces `path` if the block succeeds, so that a failure leaves `path` as it was."""
     if not path.parent.is_dir():
@@ -65,8 +85,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def figure(path: Path, width: float, height: float) -> Iterator["Figure"]:
-    """A figure of this size in inches, saved to `path` when the block ends. The suffix chooses the format."""
+def figure(path: Path, width: float, height: float, *, force: bool = False) -> Iterator["Figure"]:
+    """A figure of this size in inches, saved to `path` when the block ends. The suffix chooses the format.
+
+    Only with `force` may `path` exist. A bad path is refused before the block starts.
+    """
     require("plot", "matplotlib")
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -76,5 +99,7 @@ def figure(path: Path, width: float, height: float) -> Iterator["Figure"]:
         if path.suffix[1:].lower() not in drawing.canvas.get_supported_filetypes().keys() - {"pgf"}:  # pgf runs LaTeX
             raise RopeError(f"cannot tell an image format from the name {path}: end it in .png, .svg or .pdf")
         with replacing(path) as scratch:
+            if os.path.lexists(path) and not force:
+                raise RopeError(f"{path} exists: choose another name, or pass --force to replace it")
             yield drawing
             drawing.savefig(scratch)
