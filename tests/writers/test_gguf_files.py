@@ -14,6 +14,7 @@ import ropewalk as rw
 TENSORS = {f"blk.{index}.attn_q": np.random.default_rng(index).normal(size=(3, 7 + index)) for index in range(5)}
 LENGTH = {"context_length": 4096}
 WINDOW = LENGTH | {"block_count": 6, "attention.sliding_window": 512}
+LATENT = YARN | {"rope.dimension_count": 64, "rope.freq_base": 1e4, "rope.scaling.yarn_log_multiplier": 0.1}
 SCALED = {
     "llama.context_length": 16384,
     "llama.rope.scaling.type": "yarn",
@@ -82,7 +83,7 @@ def test_a_split_file_from_any_part(extend, tmp_path, output):
         ("llama", LENGTH | {"rope.scale_linear": 2.0}, "8k --method linear", *[rw.Linear(4)] * 2),
         ("gemma3", WINDOW, "16k", None, rw.YaRN(4, 4096)),
         ("gemma3", WINDOW | {"rope.scaling.factor": 8.0}, "8k --method linear", None, rw.Linear(16)),
-        ("deepseek2", YARN | {"rope.dimension_count": 64, "rope.scaling.yarn_log_multiplier": 0.1}, "256k",
+        ("deepseek2", LATENT, "256k",
          *[rw.YaRN(8, 32768, mscale_all_dim=1)] * 2),
     ],
 )  # fmt: skip

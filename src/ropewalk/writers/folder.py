@@ -44,7 +44,7 @@ def check_destination(folder: Path, force: bool) -> None:
 
 def download(config: Path) -> None:
     """Fetch the model beside `config`, which is in the hub's cache: models--OWNER--NAME/snapshots/COMMIT/..."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
 
     snapshot = next(folder for folder in config.parents if folder.parent.name == "snapshots")
     cache, repo = snapshot.parents[2], snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
@@ -53,7 +53,12 @@ def download(config: Path) -> None:
     def fetch(allow: Iterable[str], ignore: Iterable[str]) -> None:
         allowed, ignored = ([prefix + pattern for pattern in patterns] for patterns in (allow, ignore))
         snapshot_download(
-            repo, revision=snapshot.name, cache_dir=cache, allow_patterns=allowed, ignore_patterns=ignored
+            repo,
+            revision=snapshot.name,
+            cache_dir=cache,
+            allow_patterns=allowed,
+            ignore_patterns=ignored,
+            local_files_only=is_offline_mode(),  # given a commit, some versions ask the hub even then
         )
 
     try:
