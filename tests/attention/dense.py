@@ -23,24 +23,28 @@ def logits_at(rope, q, k, angles, amplitude=1.0):
     return q @ k.mT - q[..., inside] @ k[..., inside].mT + amplitude * rotated
 
 
-def near_far(method, i, j, total=None):
-    """The distance at which i sees j, whether j is far behind or far ahead, and the sharpness."""
+def near_far(method, i, j, total=None, on_axis=None):
+    """The distance at which i sees j, whether j is far behind or far ahead, and the sharpness.
+
+    With position axes, i and j are how far the sequence has come, and `on_axis` is their places on one axis.
+    """
+    query, key = on_axis or (i, j)
     trained, block, window, sinks = method.trained_length, method.block, method.window, method.sinks
     if (total or i + 1) <= trained:
-        return i - j, 0, 1.0
+        return query - key, 0, 1.0
     start = trained + block * math.floor((i - trained) / block)
     sharpness = 1 + method.sharpening * math.log((total or start + block) / trained)
     room, behind, ahead = method.reach - window - block, start - window, start + block + window
     if j < behind and behind > sinks:
         if j < sinks:
-            return (method.sink_distance if start >= method.sink_distance else i) - j, 0, sharpness
-        return i - behind + min(room / behind, 1) * (behind - j), -1, sharpness
+            return (method.sink_distance if start >= method.sink_distance else query) - key, 0, sharpness
+        return query - behind + min(room / behind, 1) * (behind - key), -1, sharpness
     if total and j >= ahead and ahead < total - sinks:
         if j >= total - sinks:
             place = total - 1 - method.sink_distance
             return (place if start + block <= place else i) - j, 0, sharpness
         return i - ahead + min(room / (total - ahead), 1) * (ahead - j), 1, sharpness
-    return i - j, 0, sharpness
+    return query - key, 0, sharpness
 
 
 def step_end(position, trained):
@@ -48,7 +52,7 @@ def step_end(position, trained):
     return next(end for step in range(99) if (end := int(trained * 2 ** (step / 8))) > position)
 
 
-def attention(rope, q, k, v, method, scale=None, cap=None, sinks=None, visible=None, causal=True):
+def attention(rope, q, k, v, method, scale=None, cap=None, sinks=None, visible=None, causal=True, positions=None):
     """One sequence: `[H, Q, D]` queries, the last of `[G, K, D]` keys. `visible` is `[Q, K]`."""
     q, k, v = (torch.as_tensor(x).double() for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(k), dim=0) for x in (k, v))
@@ -57,7 +61,14 @@ def attention(rope, q, k, v, method, scale=None, cap=None, sinks=None, visible=N
     true = (own[:, None] - keys).double()
     visible = (true >= 0) | (not causal) if visible is None else visible
     side, sharpness, amplitude = torch.zeros_like(true), torch.ones_like(true), 1.0
-    if isinstance(method, rw.NearFar):
+    if positions is not None:
+        progress, turned = positions.amax(0).cummax(0).values.tolist(), []
+        for axis in positions.tolist():
+            rule = [[near_far(method, progress[i], progress[j], None, (axis[i], axis[j])) for j in keys] for i in own]
+            distance, side, sharpness = torch.tensor(rule, dtype=torch.float64).unbind(-1)
+            turned.append(distance - (torch.tensor(axis)[own, None] - torch.tensor(axis)))
+        angles = torch.stack(turned, dim=-1)[..., list(rope.axis_of_pair or [0])] * frequencies
+    elif isinstance(method, rw.NearFar):
         rule = [[near_far(method, i, j, None if causal else count) for j in range(count)] for i in own.tolist()]
         distance, side, sharpness = torch.tensor(rule, dtype=torch.float64).unbind(-1)
         angles = (distance - true)[..., None] * frequencies

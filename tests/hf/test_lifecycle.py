@@ -1,11 +1,16 @@
 """Changing one instance, taking it back, copying it, compiling it, and refusing what is not understood."""
 
 import copy
+import gc
 import pickle
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hf.common import close, differs, logits, snapshot
+from hf.common import chunked, close, differs, logits, snapshot
 from hf.tiny import CACHE, TRAINED, build, configure, rope, tokens
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
@@ -15,7 +20,7 @@ import ropewalk as rw
 CHANGES = {
     "patch": rw.patch,
     "static": lambda model: rw.extend(model, 64, "yarn"),
-    "stepwise": lambda model: rw.extend(model, 64),
+    "nearfar": lambda model: rw.extend(model, 64),
     "both": lambda model: rw.patch(rw.extend(model, 64)),
 }
 changes = pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
@@ -49,11 +54,11 @@ def test_copies_stand_alone(change, duplicate):
     assert twin.config.max_position_embeddings == TRAINED
 
 
-@pytest.mark.parametrize("name", ["patch", "static", "stepwise"])
+@pytest.mark.parametrize("name", ["patch", "static", "nearfar"])
 def test_compile(name):
     torch.compiler.reset()
     model = CHANGES[name](build(num_hidden_layers=1))
-    compiled = torch.compile(model, backend="eager", fullgraph=name != "stepwise")
+    compiled = torch.compile(model, backend="eager", fullgraph=name != "nearfar")
     close(logits(compiled, IDS), logits(model, IDS))
     close(logits(rw.restore(compiled), IDS), logits(build(num_hidden_layers=1), IDS))
 
@@ -131,7 +136,7 @@ def ignored_tables():
     return model
 
 
-@pytest.mark.parametrize("change", [rw.patch, CHANGES["stepwise"], lambda model: rw.SinkCache(model, 2, 8)])
+@pytest.mark.parametrize("change", [rw.patch, CHANGES["nearfar"], lambda model: rw.SinkCache(model, 2, 8)])
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -149,24 +154,6 @@ def test_what_is_not_recognised_is_refused_and_left_alone(change, make, message)
     with pytest.raises(rw.RopeError, match=message):
         change(model)
     assert snapshot(model) == before == snapshot(rw.restore(model))
-
-
-def test_a_model_that_looks_ahead_is_not_cut_into_pieces():
-    model = build()
-    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output.flip(1))
-    with pytest.raises(rw.RopeError, match="depends on how the input is cut"):
-        rw.extend(model, 64)
-
-
-def test_keys_that_change_after_their_rotation_allow_only_static_methods():
-    model = build("hunyuan_v1_dense", head_dim=16)
-    with torch.no_grad():
-        model.model.layers[0].self_attn.key_layernorm.weight.uniform_(0.5, 1.5)
-    stock = logits(model, IDS)
-    with pytest.raises(rw.RopeError, match=r'layer 0 changes its keys after rotating them.*scaling="yarn"'):
-        rw.extend(model, 64)
-    close(logits(rw.patch(model), IDS), stock)
-    differs(logits(rw.extend(model, 64, "yarn"), IDS), stock)
 
 
 @pytest.mark.parametrize(
@@ -188,8 +175,100 @@ def test_bad_arguments_leave_an_earlier_extension_in_force(arguments, error, mes
     assert snapshot(model) == before and torch.equal(logits(model, IDS), expected)
 
 
-def test_only_a_whole_model_is_extended():
+def test_only_a_model_is_extended():
     with pytest.raises(TypeError, match="must be a transformers model"):
         rw.extend("HuggingFaceTB/SmolLM2-135M", 64)
-    with pytest.raises(rw.RopeError, match="pass the whole"):
-        rw.extend(build().model, 64)
+
+
+@pytest.mark.parametrize("change", [*CHANGES.values(), lambda model: rw.SinkCache(model, 2, 8)])
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_deleted_model_is_freed_at_once(change, family):
+    model = build(family)
+    gc.collect()
+    gc.disable()
+    try:
+        change(model)
+        logits(model, IDS)
+        weights = [weakref.ref(parameter) for parameter in model.parameters()]
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_no_call_sees_a_probe_or_half_of_a_change():
+    model, stop = rw.extend(build("deepseek_v3"), 64, "yarn"), threading.Event()
+    allowed = [logits(rw.extend(build("deepseek_v3"), *asked), IDS) for asked in ((64, "yarn"), (128,))]
+
+    def keep_calling():
+        found = [logits(model, IDS)]
+        while not stop.is_set():
+            found.append(logits(model, IDS))
+        return found
+
+    with ThreadPoolExecutor(3) as pool:
+        calls = pool.submit(keep_calling)
+        try:
+            list(pool.map(lambda _: rw.SinkCache(model, 2, 8), range(2)))
+            close(logits(model, IDS), allowed[0])
+            rw.patch(rw.extend(model, 128))
+        finally:
+            stop.set()
+    assert all(any(torch.allclose(got, one, atol=5e-5) for one in allowed) for got in calls.result())
+
+
+def test_the_first_probe_runs_on_a_twin():
+    model, stock, during = build().train(), logits(build(), IDS), []
+
+    def call_the_model(module, args):
+        if args[0].shape[1] != IDS.shape[1]:
+            with ThreadPoolExecutor(1) as pool:
+                during.append((model.training, pool.submit(logits, model, IDS).result()))
+
+    model.model.layers[1].mlp.register_forward_pre_hook(call_the_model)
+    rw.SinkCache(model, 2, 8)
+    assert during and all(training and torch.equal(got, stock) for training, got in during)
+
+
+def test_a_patched_model_runs_what_replaces_its_familys_functions(monkeypatch):
+    first, own, ran = rw.patch(build(attention="eager")), modeling_llama.eager_attention_forward, []
+    logits(first, IDS)
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda *a, **k: ran.append(1) or own(*a, **k))
+    for model in (first, rw.patch(build(attention="eager")), rw.extend(build(attention="eager"), 64)):
+        ran.clear()
+        logits(model, IDS[:, :20])
+        assert len(ran) == 2
+
+
+@changes
+def test_a_model_that_a_kernel_library_has_patched(change, monkeypatch):
+    """As Liger does: an apply function that works in place, and methods bound to the instance."""
+    own, expected = modeling_llama.apply_rotary_pos_emb, logits(change(build()), IDS)
+
+    def in_place(q, k, cos, sin):
+        return tuple(x.copy_(turned) for x, turned in zip((q, k), own(q, k, cos, sin), strict=True))
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", in_place)
+    model = build()
+    for module in (model, model.model, model.model.norm, model.model.layers[0].mlp):
+        module.forward = types.MethodType(lambda self, *a, **k: type(self).forward(self, *a, **k), module)
+    close(logits(change(model), IDS), expected)
+
+
+def test_a_compiled_static_model_checks_positions_and_caches_as_in_eager_mode():
+    torch.compiler.reset()
+    model = rw.extend(build(num_hidden_layers=1), 64, "yarn")
+    compiled, ids = torch.compile(model, backend="aot_eager", fullgraph=True), tokens(1)
+    close(*(logits(one, ids, position_ids=torch.tensor([[63]])) for one in (compiled, model)))
+    with pytest.raises(rw.RopeError, match="needs 5001 positions, past the length=64"):
+        logits(compiled, ids, position_ids=torch.tensor([[5000]]))
+    close(chunked(model, IDS[:, 1:], 39, chunked(compiled, IDS[:, :1], 1)[1])[0], logits(model, IDS)[:, 1:])
+
+
+def test_choosing_another_attention_function_keeps_the_extension():
+    model = rw.extend(build(), 64)
+    expected = logits(model, IDS)
+    model.set_attn_implementation("eager")
+    close(logits(model, IDS), expected)
+    assert rw.restore(model).config._attn_implementation == "eager"
+    differs(logits(model, IDS), expected)

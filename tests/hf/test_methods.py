@@ -119,12 +119,10 @@ def test_a_scheme_from_the_same_origin_replaces_the_models_own():
 
 
 def test_dynamic_ntk_keeps_no_state_between_requests():
-    model = rw.extend(build(head_dim=128, max_position_embeddings=2048, **rope("dynamic", factor=2.0)), 4096)
+    model = rw.extend(build(**rope("dynamic", factor=2.0)), 96)
     first = logits(model, tokens(16))
-    with torch.no_grad():
-        keys = [model(tokens(1), position_ids=torch.tensor([[p]]))[CACHE].layers[0].keys[0, 0, 0] for p in (0, 4095)]
-    start, turned = (torch.complex(key[63], key[127]) for key in keys)
-    assert ((turned / start).angle().item() / 4095) ** (-128 / 126) == pytest.approx(30527.737, rel=1e-5)
+    close(first, logits(build(), tokens(16)))
+    close(logits(model, tokens(90)), logits(rw.extend(build(), 96), tokens(90)))
     assert torch.equal(logits(model, tokens(16)), first)
 
 
@@ -134,7 +132,7 @@ def phi(short):
 
 
 def test_longrope_never_switches_in_mid_generation(tmp_path):
-    model, always_long = rw.extend(phi(short=1.0), 64), phi(short=4.0)
+    model, always_long = rw.extend(phi(short=1.0), 64, "stepwise"), phi(short=4.0)
     rows = [tokens(length, seed=length)[0] for length in (TRAINED - 6, 5)]
     (ids, mask), cache = left_padded(rows), DynamicCache()
     options = {"max_new_tokens": 10, "output_logits": True, "return_dict_in_generate": True, CACHE: cache}
@@ -148,12 +146,28 @@ def test_longrope_never_switches_in_mid_generation(tmp_path):
 
 def test_longrope_within_its_original_length_keeps_the_short_factors():
     ids = tokens(20)
-    close(logits(rw.extend(phi(short=1.0), TRAINED), ids), logits(phi(short=1.0), ids))
-    differs(logits(rw.extend(phi(short=1.0), TRAINED + 1), ids), logits(phi(short=1.0), ids))
+    close(logits(rw.extend(phi(short=1.0), TRAINED, "yarn"), ids), logits(phi(short=1.0), ids))
+    differs(logits(rw.extend(phi(short=1.0), TRAINED + 1, "yarn"), ids), logits(phi(short=1.0), ids))
 
 
-def test_longrope_steps_on_past_its_maximum():
-    model, ids = rw.extend(phi(short=1.0), 160), tokens(150)
+@pytest.mark.parametrize("length", [64, 256])
+def test_by_default_longrope_switches_as_stock_does(length):
+    model = rw.extend(phi(short=1.0), length)
+    for count in (10, 60, TRAINED):
+        close(logits(model, tokens(count)), logits(phi(short=1.0), tokens(count)))
+    run = model.generate(tokens(30), max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
+    close(run.logits[-1], logits(phi(short=1.0), run.sequences)[:, -2])
+
+
+def test_keys_with_the_short_factors_are_not_carried_past_the_maximum():
+    model = rw.extend(phi(short=1.0), 160)
+    with pytest.raises(rw.RopeError, match="begun with LongRoPE's short factors"):
+        chunked(model, tokens(150), [20, 130])
+
+
+@pytest.mark.parametrize("method", [None, "stepwise"])
+def test_longrope_goes_on_past_its_maximum(method):
+    model, ids = rw.extend(phi(short=1.0), 160, method), tokens(150)
     whole, stock = logits(model, ids), logits(phi(short=4.0), ids)
     close(whole[:, :128], stock[:, :128])
     differs(whole, stock)
@@ -162,9 +176,9 @@ def test_longrope_steps_on_past_its_maximum():
 
 def test_patch_follows_a_length_dependent_rope_as_stock_does():
     for make in (lambda: phi(short=1.0), lambda: build(**rope("dynamic", factor=2.0))):
-        model = rw.patch(make())
-        for length in (50, 20):
-            close(logits(model, tokens(length)), logits(make(), tokens(length)))
+        model, stock = rw.patch(make()), make()
+        for length in (100, 50, 20, 50):
+            close(logits(model, tokens(length)), logits(stock, tokens(length)))
 
 
 @pytest.mark.parametrize(
@@ -177,3 +191,12 @@ def test_patch_follows_a_length_dependent_rope_as_stock_does():
 def test_saving_at_a_short_length_keeps_the_models_own_long_range(tmp_path, family, keys):
     rw.extend(build(family, **keys), 32).save_pretrained(tmp_path)
     assert rw.load(tmp_path) == rw.load(build(family, **keys).config)
+
+
+@pytest.mark.parametrize("filled_by", [(64, "yarn"), (128, "linear"), (128,), None])
+def test_a_static_method_refuses_a_cache_from_another(filled_by):
+    model = rw.extend(build(), *filled_by) if filled_by else build()
+    _, cache = chunked(model, tokens(10), 10)
+    with pytest.raises(rw.RopeError, match="start from an empty cache"):
+        chunked(rw.extend(model, 128, "yarn"), tokens(1), 1, cache)
+    assert cache.get_seq_length() == 10

@@ -1,94 +1,76 @@
-"""The `forward` of an attention layer, with another apply function or softmax scale for that instance alone."""
+"""ropewalk's entries in transformers' registries of attention and mask functions.
 
-import inspect
-from collections.abc import Callable
+A routed config names its attention "ropewalk+sdpa" or the like. A call that no method acts on goes on to the function
+after the plus, with the mask that this would have had.
+"""
+
+import copy
 from functools import partial
-from types import CellType, FunctionType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ropewalk.errors import RopeError
-from ropewalk.hf.tables import Turn, running
+from ropewalk.hf.calls import current
+from ropewalk.hf.masks import Mask
+from ropewalk.hf.parts import globals_named
+from ropewalk.hf.rotary import uncompiled
 
-Function = Callable[..., Any]
-
-_fused_forwards: dict[type, Function] = {}
-
-
-def apply_functions(kind: type[nn.Module]) -> dict[str, Function]:
-    """The global functions in a class's `forward` that may rotate. Only probing tells what they really do."""
-    forward = inspect.unwrap(kind.forward)
-    if not isinstance(forward, FunctionType):
-        return {}
-    named = (name for name in forward.__code__.co_names if "rotary" in name or "rope" in name)
-    return {name: found for name in named if callable(found := forward.__globals__.get(name))}
+PREFIX = "ropewalk+"
+_REASON = 'this method reads positions on the host: to compile a model whole, use scaling="yarn"'
 
 
-def rebuilt(kind: type[nn.Module], replacement: Function) -> Function:
-    """A class's `forward`, with each call `apply(...)` turned into `replacement(apply, ...)`."""
-    names = {name: partial(replacement, apply) for name, apply in apply_functions(kind).items()}
-
-    def rebuild(function: Any) -> FunctionType:
-        scope, cells = function.__globals__, function.__closure__
-        if (inner := getattr(function, "__wrapped__", None)) is None:
-            # With a `__name__`, torch.compile would look the globals up in the real module.
-            scope = {name: value for name, value in scope.items() if name != "__name__"} | names
-        else:
-            cells = tuple(CellType(rebuild(inner)) if cell.cell_contents is inner else cell for cell in cells or ())
-        # A new code object, since torch.compile keeps what it has compiled on the old one.
-        twin = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
-        twin.__kwdefaults__ = function.__kwdefaults__
-        return twin
-
-    return rebuild(kind.forward)
+def implementation(config: Any) -> str:
+    """The name of the model's own attention function."""
+    return str(config._attn_implementation or "eager").removeprefix(PREFIX)
 
 
-def fused_apply(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Rotate the arrays that precede a `Turn`. Real tables go to the family's own function."""
-    values = (*args, *kwargs.values())
-    for count, value in enumerate(values):
-        if isinstance(value, Turn):
-            return value(*values[:count])
-    return stock(*args, **kwargs)
+def route(config: Any) -> None:
+    """Send a config's attention here. Its user may have chosen another function since the last time."""
+    own = implementation(config)
+    if PREFIX + own not in ALL_ATTENTION_FUNCTIONS:
+        AttentionMaskInterface.register(PREFIX + own, partial(_mask, own))
+        AttentionInterface.register(PREFIX + own, partial(_attention, own))
+    if config._attn_implementation != PREFIX + own:
+        config._attn_implementation = PREFIX + own
 
 
-def attention_forward(
-    fused: bool, softmax: tuple[int, float] | None, module: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Run an attention layer. `softmax` is its index and native softmax factor, if the factor varies by stage."""
-    kind = type(module)
-    if fused and kind not in _fused_forwards:
-        _fused_forwards[kind] = rebuilt(kind, fused_apply)
-    forward = _fused_forwards[kind] if fused else kind.forward
-    if softmax is not None and running.stages is not None:
-        layer, native = softmax
-        gains = [rope.softmax_scale_factor / native for stage in running.stages if (rope := stage.layers[layer])]
-        module = _with_gains(module, gains)
-    return forward(module, *args, **kwargs)
+def unroute(config: Any) -> None:
+    """Undo `route`."""
+    if str(config._attn_implementation).startswith(PREFIX):
+        config._attn_implementation = implementation(config)
 
 
-def query_projection(module: nn.Module) -> str:
-    """The name of the last projection on the way to a latent attention layer's queries."""
-    for name in ("q_b_proj", "q_proj"):
-        if getattr(module, name, None) is not None and hasattr(module, "scaling"):
-            return name
-    raise RopeError(f"the softmax scale of {type(module).__name__} must change with the scaling, and was not found")
+@uncompiled(_REASON)
+def _mask(own: str, /, **arguments: Any) -> Mask:
+    if isinstance(prepared := arguments.get("attention_mask"), Mask):
+        return prepared
+    mask = Mask(own, arguments)
+    if current.call is not None:
+        current.call.add_mask(mask)
+    return mask
 
 
-def _with_gains(module: Any, gains: list[float]) -> Any:
-    """A view of `module` whose attention scores are multiplied by one gain per row. Other threads do not see it."""
-    view = object.__new__(type(module))
-    vars(view).update(vars(module))
-    if len(gains) == 1:
-        vars(view)["scaling"] = module.scaling * gains[0]
-        return view
-    name = query_projection(module)
+@uncompiled(_REASON)
+def _attention(own: str, module: Any, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any) -> Any:  # fmt: skip
+    call = attention_mask.call if isinstance(attention_mask, Mask) else current.call
+    if call is None and isinstance(attention_mask, Mask):
+        raise RopeError(
+            "this model has an extended model's config but not its extension, or its layers were run without their "
+            "decoder: build it from the config that `restore` gives back, and extend it"
+        )
+    if call is not None and call.takes(module.layer_idx, attention_mask):
+        return call.attend(module, query, key, value, attention_mask, options)
+    return stock_attention(own, module, query, key, value, attention_mask, options)
 
-    def project(x: Tensor) -> Tensor:
-        queries: Tensor = getattr(module, name)(x)
-        return (queries * torch.tensor(gains, device=queries.device)[:, None, None]).to(queries.dtype)
 
-    vars(view)[name] = project
-    return view
+def stock_attention(own: str, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
+    """The model's own attention."""
+    function = ALL_ATTENTION_FUNCTIONS.get(own) or next(iter(globals_named(type(module), "eager").values()))
+    if "flash" in own:  # it finds its library by the name in the config
+        module = copy.copy(module)
+        module.config = copy.copy(module.config)
+        unroute(module.config)
+    return function(module, q, k, v, mask.stock if isinstance(mask, Mask) else mask, **options)

@@ -1,26 +1,28 @@
 """`extend`, `patch` and `restore`."""
 
-import copy
 import inspect
+import threading
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from transformers import GenerationMixin
 
+from ropewalk.attention.method import Method
 from ropewalk.errors import RopeError, integer
-from ropewalk.hf import saving
-from ropewalk.hf.attention import attention_forward, query_projection
+from ropewalk.hf import fused, planning, saving
+from ropewalk.hf.attention import route, unroute
+from ropewalk.hf.caches import CACHE
 from ropewalk.hf.edits import Edits
-from ropewalk.hf.stepping import Stepper
-from ropewalk.hf.survey import TOKENS, Parts, Survey, locate, whole_model
-from ropewalk.hf.tables import Rotary, Stage
-from ropewalk.scaling import LongRoPE, Scaling
-from ropewalk.writers.config import native_context
+from ropewalk.hf.extension import Extension
+from ropewalk.hf.parts import Parts, locate, whole_model
+from ropewalk.hf.planning import Choice
+from ropewalk.hf.probe import TOKENS, Site, Survey
+from ropewalk.hf.seam import Seam, skip_tables
+from ropewalk.scaling import Scaling
 
 Model = TypeVar("Model")
 
-_STATE = "_ropewalk"
+_changing = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -28,178 +30,156 @@ class Wanted:
     """All that has been asked of a model. Each change starts again from the stock model, so none can stack."""
 
     length: int | None = None
-    scaling: str | Scaling | None = None
+    scaling: Choice | None = None
     fused: bool = False
     sinks: bool = False
 
 
-class State(NamedTuple):
-    """What a changed model carries."""
+class Change(NamedTuple):
+    """How a model came by its extension."""
 
     wanted: Wanted
+    choice: Choice | None
+    """The method that `wanted.scaling` stood for."""
+    stock_config: dict[str, Any]
+    """Of the decoder."""
     edits: Edits
-    rotary: Rotary
-    stepper: Stepper
+    sites: dict[int, Site]
+    widths: dict[int, int]
+    """The head size of each layer that attends."""
 
 
-def extend(model: Model, length: int, scaling: str | Scaling | None = None) -> Model:
-    """Let a transformers causal model take sequences of up to `length` tokens. Changes `model`, and returns it.
-
-    By default nothing changes up to the trained length. Past it, YaRN's factor rises in steps of 2 ** (1 / 8) and the
-    cached keys are converted at each, so a token's logits depend neither on how the input is chunked nor on the
-    other rows of its batch. A second call replaces the first.
-
-    Args:
-        model: any loaded decoder whose layers share one rotary module.
-        length: the longest sequence, prompt and output together. A longer one raises `RopeError`.
-        scaling: "yarn", "linear", "ntk" or "llama3", which are static and can be fine-tuned and saved; "dynamic"
-            (NTK) or "stepwise"; or a scheme. It goes on top of the model's own scaling. By default "stepwise",
-            except that a model with dynamic NTK keeps that, with a consistent cache.
-    """
-    parts = _generating(locate(model))
-    _change(parts, length=integer("length", length, minimum=TOKENS), scaling=scaling)
+def extend(model: Model, length: int, scaling: str | Scaling | Method | None = None) -> Model:
+    """Let a transformers model take sequences of up to `length` tokens. Changes `model`, and returns it."""
+    if not isinstance(scaling, str | Scaling | Method | None):
+        raise TypeError(f"scaling must be a method's name, NearFar(...) or a scheme, got {type(scaling).__name__}")
+    change(model, length=integer("length", length, minimum=TOKENS), scaling=scaling)
     return model
 
 
 def patch(model: Model) -> Model:
     """Compute a transformers model's own RoPE with the fused kernels, forward and backward. Returns `model`."""
-    _change(locate(model), fused=True)
+    change(model, fused=True)
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo `extend` and `patch`, and return `model`. A model that was never changed stays as it is."""
-    for module in whole_model(model).modules():
-        if (state := vars(module).get(_STATE)) is not None:
-            state.edits.undo()
+    with _changing:
+        for module in whole_model(model).modules():
+            if (seam := Seam.on(module)) is not None:
+                with seam.gate.change():
+                    _undo(seam, module)
+                    seam.remove()
     return model
 
 
-def prepare_for_sinks(model: Any, capacity: int) -> tuple[Any, Stage, Stepper, int]:
-    """Ready a model for a cache of `capacity` tokens: its config, the stage to run in, and how far that reaches."""
-    parts = _generating(locate(model))
-    config, state = parts.decoder.config, _state(parts)
-    if state and state.wanted.length:
-        stage = next((s for s in state.rotary.stages if s.end and s.end >= capacity), state.rotary.stages[-1])
-        layers, reach = stage.layers, stage.end or 0
-    else:
-        native = native_context(config.to_dict())
-        layers, reach = native.layers, native.trained_length
-        switches = [s.original_length for rope in layers if rope and isinstance(s := rope.scaling, LongRoPE)]
-        reach = min([reach, *(switch for switch in switches if switch >= capacity)])
-    if capacity > reach:
-        raise RopeError(f"sinks + window is {capacity}, past this model's {reach} positions: choose a smaller window")
-    if any(rope and rope.query_scaling for rope in layers) or getattr(config, "attn_temperature_tuning", False):
-        raise RopeError(
-            "this model scales its queries by their absolute position, which a SinkCache lets grow for ever"
-        )
-    state = _change(parts, sinks=True)
-    stage = Stage(state.rotary.tables, [rope and rope.at_length(capacity) for rope in layers], None)
-    return parts.decoder.config, stage, state.stepper, reach
+def change(model: Any, **asked: Any) -> Seam:
+    """Add to what is wanted of a model. It is tried on a twin first, and no call sees the model until it is whole."""
+    parts = locate(model)
+    with _changing:
+        seam = Seam.on(parts.decoder)
+        old = seam and seam.change
+        wanted = replace(old.wanted if old else Wanted(), **asked)
+        if seam is None:
+            survey, choice, extension = _rehearse(parts, parts.twin, wanted)
+            seam = Seam(parts)
+            with seam.gate.change():
+                try:
+                    _install(seam, model, survey, wanted, choice, extension)
+                except BaseException:
+                    seam.remove()
+                    raise
+        elif old is None or old.wanted != wanted:
+            with seam.gate.change():
+                before = seam.extension, seam.routed, seam.change
+                _undo(seam, parts.decoder)
+                try:
+                    survey, choice, extension = _rehearse(parts, lambda: seam.stock_twin(parts), wanted)
+                    _install(seam, model, survey, wanted, choice, extension)
+                except BaseException:
+                    seam.extension, seam.routed, seam.change = before
+                    seam.change.edits.redo()
+                    if seam.routed:
+                        route(parts.decoder.config)
+                    raise
+        return seam
 
 
-def _generating(parts: Parts) -> Parts:
-    model = parts.model
-    if model.base_model is model and not model.can_generate():
-        raise RopeError(f"{type(model).__name__} is only the inner part of a model: pass the whole, with its head")
-    return parts
+def _undo(seam: Seam, decoder: Any) -> None:
+    unroute(decoder.config)
+    seam.change.edits.undo()
+    seam.extension, seam.routed, seam.change = None, False, None
 
 
-def _state(parts: Parts) -> State | None:
-    state: State | None = vars(parts.decoder).get(_STATE)
-    return state
+def _rehearse(parts: Parts, twin: Any, wanted: Wanted) -> tuple[Survey, Choice | None, Extension]:
+    """Work out the change, and see that it takes effect in a twin."""
+    survey = Survey.of(parts, twin)
+    choice, extension = None, Extension(survey.tables, causal=survey.causal)
+    if wanted.length is not None:
+        choice = planning.choose(survey, wanted.length, wanted.scaling)
+        extension = planning.plan(survey, wanted.length, choice)
+    if wanted.sinks:
+        planning.require_attention(survey, "a SinkCache cannot move its keys")
+    if wanted.fused:
+        ropes = extension.ropes or tuple(survey.reading.layers)
+        extension = replace(extension, tables=fused.fused_tables(survey), ropes=ropes)
+    if extension.ropes is not None:
+        changed = survey.twin()
+        seam = Seam(changed)
+        _edit_layers(Edits(), changed, survey, wanted, extension)
+        seam.extension = replace(extension, layers={})
+        survey.verify(changed, extension.ropes_at(TOKENS))
+    return survey, choice, extension
 
 
-def _change(parts: Parts, **asked: Any) -> State:
-    old = _state(parts)
-    wanted = replace(old.wanted if old else Wanted(), **asked)
-    if old and old.wanted == wanted:
-        return old
-    edits = Edits()
-    if old:
-        old.edits.undo()
+def _install(seam: Seam, wrapper: Any, survey: Survey, wanted: Wanted, choice: Any, extension: Extension) -> None:
+    (model, decoder, rotary), edits = survey.parts, Edits()
+    stock_config, routed = decoder.config.to_dict(), bool(extension.layers or wanted.sinks)
+    widths = {index: seen.k.shape[-1] for index, seen in survey.seen.items()}
     try:
-        return _install(Survey.of(parts), wanted, edits)
+        seam.extension = extension
+        _edit_layers(edits, survey.parts, survey, wanted, extension)
+        if wanted.length or wanted.sinks:
+            edits.own_configs(model, rotary)
+            _keep_cache_in_generate(model, edits, extension)
+        if wanted.length:
+            saving.describe(wrapper, survey, extension, edits)
+        seam.routed, seam.change = routed, Change(wanted, choice, stock_config, edits, survey.sites, widths)
+        if routed:
+            route(decoder.config)
     except BaseException:
         edits.undo()
-        if old:
-            old.edits.redo()
+        seam.extension = None
         raise
 
 
-def _install(survey: Survey, wanted: Wanted, edits: Edits) -> State:
-    model, decoder, rotary_module = survey.parts
-    stages = _stages(survey, wanted)
-    stepped = len(stages) > 1
-    if wanted.fused and not survey.fusable:
-        raise RopeError(f"{type(model).__name__} cannot be patched: its layers do not all rotate in one known way")
-    if (stepped or wanted.sinks) and survey.obstacle:
-        remedy = "a SinkCache cannot move them" if wanted.sinks else 'use a static method, such as scaling="yarn"'
-        raise RopeError(f"the cached keys of {type(model).__name__} cannot be converted ({survey.obstacle}): {remedy}")
-    if stepped or wanted.sinks:
-        survey.require_divisible()
-
-    rotary = Rotary(survey.tables, survey.reading.layers, stages, wanted.fused)
-    stepper = Stepper(decoder, stages if wanted.length else [], survey.sites)
-    edits.set_forward(rotary_module, rotary)
-    for module in survey.attention:
-        softmax = _rescale_softmax(survey, module, stages, edits)
-        if wanted.fused or softmax:
-            edits.set_forward(module, attention_forward, wanted.fused, softmax)
-    if stepped or wanted.sinks:
-        edits.set_forward(decoder, stepper)
-    if wanted.length or wanted.sinks:
-        _keep_cache_in_generate(model, edits, always=bool(wanted.length))
-    if wanted.length:
-        saving.describe(survey, stages, edits)
-    if stages and (stages[0].end or TOKENS) >= TOKENS:
-        survey.verify(stages[0].layers)
-    elif wanted.fused and not stages:
-        survey.verify(survey.native)
-    state = State(wanted, edits, rotary, stepper)
-    edits.set(decoder, _STATE, state)
-    return state
+def _edit_layers(edits: Edits, parts: Parts, survey: Survey, wanted: Wanted, extension: Extension) -> None:
+    for module in parts.attention:
+        if wanted.fused:
+            edits.set_forward(module, fused.fused_forward)
+        own = survey.reading.layers[module.layer_idx]
+        new = extension.ropes and extension.ropes[module.layer_idx]
+        if own and new and new.softmax_scale_factor != own.softmax_scale_factor:
+            if not hasattr(module, "scaling"):
+                raise RopeError(f"the softmax scale of {type(module).__name__} must follow the scaling, and was not found")  # fmt: skip
+            edits.set(module, "scaling", module.scaling * new.softmax_scale_factor / own.softmax_scale_factor)
+    if extension.ropes is not None or wanted.sinks:
+        edits.set_forward(parts.rotary, skip_tables, extension.ropes is not None)
 
 
-def _stages(survey: Survey, wanted: Wanted) -> list[Stage]:
-    """No stages leave the choice to the model's own rope, call by call."""
-    native = survey.reading.layers
-    fixed = not any(rope and rope.depends_on_length for rope in native)
-    if wanted.length is None:
-        return [Stage(survey.tables, native, None)] if wanted.fused and fixed else []
-    context = native_context(survey.parts.decoder.config.to_dict())
-    if None in survey.tables:  # one table for all layers
-        context = replace(context, local=frozenset())
-    steps = context.steps(wanted.length, wanted.scaling)
-    stages = [Stage(survey.tables, step.layers, step.end) for step in steps]
-    if fixed and survey.exact and not wanted.fused and list(stages[0].layers) == native:
-        stages[0].stock = copy.deepcopy(survey.parts.rotary)
-    return stages
-
-
-def _rescale_softmax(survey: Survey, module: Any, stages: list[Stage], edits: Edits) -> tuple[int, float] | None:
-    """Set a latent attention layer's softmax scale, or if it varies by stage, return what `attention_forward` needs."""
-    layer = module.layer_idx
-    if (rope := survey.reading.layers[layer]) is None:
-        return None
-    factors = {scaled.softmax_scale_factor for stage in stages if (scaled := stage.layers[layer])}
-    if factors <= {rope.softmax_scale_factor}:
-        return None
-    query_projection(module)
-    if len(stages) > 1:
-        return layer, rope.softmax_scale_factor
-    edits.set(module, "scaling", module.scaling * factors.pop() / rope.softmax_scale_factor)
-    return None
-
-
-def _keep_cache_in_generate(model: Any, edits: Edits, always: bool) -> None:
-    """The Phi families throw their cache away where LongRoPE would switch its factors, which here it never does."""
+def _keep_cache_in_generate(model: Any, edits: Edits, extension: Extension) -> None:
+    """The Phi families throw their cache away where LongRoPE would switch its factors, even if it never does."""
     own = getattr(type(model), "prepare_inputs_for_generation", None)
     if own is not None and "original_max_position_embeddings" in inspect.unwrap(own).__code__.co_names:
-        edits.set(model, "prepare_inputs_for_generation", partial(_prepare_inputs, always, model))
+        switches = extension.length is None or (extension.ropes is not None and extension.rotations is None)
+        edits.set_method(model, "prepare_inputs_for_generation", _prepare_inputs, switches)
 
 
-def _prepare_inputs(always: bool, model: Any, /, *args: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:
-    keep = always or any(hasattr(value, "drive") for value in kwargs.values())
-    prepare = (GenerationMixin if keep else type(model)).prepare_inputs_for_generation
-    return prepare(model, *args, inputs_embeds=inputs_embeds, **kwargs)
+def _prepare_inputs(switches: bool, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not switches or hasattr(kwargs.get(CACHE), "ropewalk_call"):
+        return GenerationMixin.prepare_inputs_for_generation(model, *args, **kwargs)
+    inputs = type(model).prepare_inputs_for_generation(model, *args, **kwargs)
+    if inputs.get(CACHE) is None:  # some releases then pass only the last token, and lose all before it
+        inputs = type(model).prepare_inputs_for_generation(model, *args, **kwargs | {"next_sequence_length": None})
+    return inputs

@@ -1,8 +1,9 @@
-"""Changes to one model instance that can be taken back exactly."""
+"""Changes to one model instance that can be taken back exactly, and that do not keep it alive."""
 
 import copy
+import inspect
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,55 +11,104 @@ from torch import nn
 from ropewalk.errors import RopeError
 
 
+class Weak:
+    """A weak reference that follows its object through a deep copy or a pickle.
+
+    What is stored on a model points back to it only through these. A cycle would keep its weights after `del model`.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self.get = (lambda: None) if target is None else weakref.ref(target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weak, (self.get(),)
+
+
+class Bound:
+    """`function(*leading, owner, ...)`, to stand on `owner` in place of its method `name`."""
+
+    def __init__(self, owner: Any, name: str, function: Callable[..., Any], *leading: Any) -> None:
+        self.owner, self.name, self.function, self.leading = Weak(owner), name, function, leading
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*self.leading, self.owner.get(), *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` and `Trainer` choose what to pass by it."""
+        owner = self.owner.get()
+        return inspect.signature(getattr(type(owner), self.name).__get__(owner))
+
+
 class Edits:
     """Attributes set on instances, with what they hid. It is copied and pickled along with its model."""
 
     def __init__(self) -> None:
-        self._log: list[tuple[Any, str, list[Any]]] = []
+        self._log: list[tuple[Weak, str, list[Any]]] = []
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set `owner.name`, on the instance alone."""
-        self._log.append((owner, name, [value]))
-        _swap(*self._log[-1])
+        held = [value]
+        _swap(owner, name, held)
+        self._log.append((Weak(owner), name, held))
 
-    def set_forward(self, module: nn.Module, function: Callable[..., Any], *bound: Any) -> None:
-        """Make `module` run `function(*bound, module, ...)`. A `partial`, unlike a closure, follows a deep copy."""
-        current = vars(module).get(_forward_name(module))
-        if current is not None and getattr(current, "__func__", None) is not type(module).forward:
+    def set_method(self, owner: Any, name: str, function: Callable[..., Any], *leading: Any) -> None:
+        """Make `owner.name(...)` run `function(*leading, owner, ...)`."""
+        self.set(owner, name, Bound(owner, name, function, *leading))
+
+    def set_forward(self, module: nn.Module, function: Callable[..., Any], *leading: Any) -> None:
+        """`set_method` for `forward`, unless that would drop what other code has put there."""
+        if own_forward(module) is not None:
             raise RopeError(f"other code has replaced the forward of this model's {type(module).__name__}: undo that")
-        self.set(module, "forward", partial(function, *bound, module))
+        self.set_method(module, "forward", function, *leading)
 
-    def own_configs(self, model: nn.Module) -> None:
-        """Give `model` its own config objects: two models built from one config share it."""
+    def own_configs(self, model: nn.Module, rotary: nn.Module) -> None:
+        """Give `model` its own config objects: two models built from one config share it.
+
+        The rotary module keeps the old one, as it may compute its frequencies from it again.
+        """
         memo: dict[int, Any] = {}
         for module in model.modules():
-            if "config" in vars(module):
+            if "config" in vars(module) and module is not rotary:
                 self.set(module, "config", copy.deepcopy(module.config, memo))
+
+    def _live(self) -> list[tuple[Any, str, list[Any]]]:
+        return [(owner, name, held) for weak, name, held in self._log if (owner := weak.get()) is not None]
 
     def undo(self) -> None:
         """Put everything back. A config that its user has changed meanwhile stays, without our changes."""
-        for entry in reversed(self._log):
+        for entry in reversed(live := self._live()):
             _swap(*entry)
-        configs = [(owner, held[0]) for owner, name, held in self._log if name == "config"]
+        configs = [(owner, held[0]) for owner, name, held in live if name == "config"]
         if any(vars(owner.config) != vars(ours) for owner, ours in configs):
             for owner, ours in configs:
                 owner.config = ours
 
     def redo(self) -> None:
         """Take back an `undo`."""
-        for entry in self._log:
+        for entry in self._live():
             _swap(*entry)
 
 
-def _forward_name(module: nn.Module) -> str:
+def own_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The `forward` that was set on this instance, if it is not just its class's."""
+    current = vars(module).get(forward_name(module))
+    return None if getattr(current, "__func__", None) is type(module).forward else current
+
+
+def forward_name(module: nn.Module) -> str:
     """accelerate's device hooks take `forward` for themselves, and call `_old_forward`."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def _swap(owner: Any, name: str, held: list[Any]) -> None:
     """Exchange an instance attribute with the item in `held`. An empty list stands for no attribute."""
+    if isinstance(getattr(type(owner), name, None), property):
+        value, held[0] = held[0], getattr(owner, name)
+        setattr(owner, name, value)
+        return
     attributes = vars(owner)
-    if name == "forward" and (name := _forward_name(owner)) != "forward" and not held:
+    if name == "forward" and (name := forward_name(owner)) != "forward" and not held:
         held.append(type(owner).forward.__get__(owner))
     previous = [attributes[name]] if name in attributes else []
     if held:

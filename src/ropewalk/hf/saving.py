@@ -8,37 +8,38 @@ from transformers import PreTrainedModel
 
 from ropewalk.errors import RopeError
 from ropewalk.hf.edits import Edits
-from ropewalk.hf.survey import Survey, tables_agree
-from ropewalk.hf.tables import Stage
-from ropewalk.writers.config import changed_keys
+from ropewalk.hf.extension import Extension
+from ropewalk.hf.probe import Survey
+from ropewalk.hf.rotary import rotations, tables_agree
+from ropewalk.writers.config import LONGEST, changed_keys
 
 
-def describe(survey: Survey, stages: list[Stage], edits: Edits) -> None:
-    """Write a static extension into the model's config, if stock transformers would load that to the same result."""
+def describe(wrapper: Any, survey: Survey, extension: Extension, edits: Edits) -> None:
+    """Write the new length into the model's config, and a static scaling that stock transformers would load the same."""
     model, decoder, _ = survey.parts
+    assert extension.length is not None
     try:
-        changes = _config_changes(survey, stages)
+        changes = _config_changes(survey, extension, extension.length)
     except RopeError as reason:
+        changes = {LONGEST: max(extension.length, getattr(decoder.config, LONGEST))}
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 edits.set(module, "save_pretrained", partial(_refuse, str(reason)))
-        return
-    edits.own_configs(model)
     for config in {id(c): c for c in (decoder.config, model.config.get_text_config(decoder=True))}.values():
         for key, value in changes.items():
             edits.set(config, config.attribute_map.get(key, key), copy.deepcopy(value))
 
 
-def _config_changes(survey: Survey, stages: list[Stage]) -> dict[str, Any]:
-    stage, *later = stages
-    if later:
+def _config_changes(survey: Survey, extension: Extension, length: int) -> dict[str, Any]:
+    if extension.layers:
         raise RopeError('no stock config expresses a dynamic method, as it does a static one such as scaling="yarn"')
-    assert stage.end is not None
     config = survey.parts.decoder.config
-    changes = changed_keys(config.to_dict(), stage.layers, stage.end)
+    if extension.ropes is None or extension.rotations is None:
+        return {LONGEST: max(length, getattr(config, LONGEST))}
+    changes = changed_keys(config.to_dict(), extension.ropes, length)
     try:
         rotary = type(survey.parts.rotary)(type(config).from_dict(copy.deepcopy(config.to_dict() | changes))).cpu()
-        same = all(tables_agree(rotary, kind, rotation) for kind, rotation in stage.rotations.items())
+        same = all(tables_agree(rotary, *pair) for pair in rotations(survey.tables, extension.ropes).items())
     except Exception as error:  # each config class validates in its own way
         raise RopeError(f"transformers would not load this scaling for this family ({error})") from error
     if not same:

@@ -1,69 +1,67 @@
 """`SinkCache`: endless generation from the first few tokens and a window of the latest (arXiv 2309.17453)."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ropewalk.attention.nearfar import NearFar
+from ropewalk.attention.sinks import Sinks
 from ropewalk.errors import RopeError, integer
-from ropewalk.hf.caches import KeySite
-from ropewalk.hf.changes import prepare_for_sinks
-from ropewalk.hf.pieces import DecoderCall
-from ropewalk.hf.stepping import Stepper
-from ropewalk.hf.tables import Stage, placed, running, uncompiled
+from ropewalk.hf import masks, sequences
+from ropewalk.hf.calls import Call, current
+from ropewalk.hf.changes import change
+from ropewalk.hf.extension import Extension, Layer
+from ropewalk.hf.parts import locate
+from ropewalk.hf.rotary import Layers, placed
+from ropewalk.hf.seam import Seam
+from ropewalk.hf.sequences import Piece
 from ropewalk.rope import Rope
-
-MAX_PIECE = 256
+from ropewalk.scaling import Custom, LongRoPE
+from ropewalk.writers.config import native_context
 
 
 class SinkLayer(DynamicLayer):  # type: ignore[no-untyped-call]
-    """The latest `sinks + window` columns, with each row's sinks written over the first once the row has outgrown them.
+    """The latest `sinks + window` columns, with each row's sinks in place of the first once the row has outgrown them.
 
-    Keys keep their absolute positions. Only the sinks move, to just before the window, and always from a saved
-    copy: turning the same keys again and again would add up their rounding errors.
+    Keys stay as the model rotated them, so no rounding adds up.
     """
 
     is_croppable = False
 
-    def __init__(self, sinks: int, window: int, site: KeySite | None, rope: Rope | None, is_sliding: bool) -> None:
+    def __init__(self, sinks: int, window: int, is_sliding: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sinks, self.capacity, self.is_sliding = sinks, sinks + window, is_sliding
-        self.slot = site.slot if site else None
-        self.rope = placed(rope, site.channels) if site and rope else None
         self.reset()
 
     def reset(self) -> None:
         self.keys = self.values = None
         self.is_initialized = False
         self.cumulative_length = 0
-        self.padding: Tensor | None = None
-        """`[B]`: how many columns come before each row's first token."""
-        self.saved: dict[str, Tensor] = {}
+        self.padding: list[int] | None = None
+        """How many columns come before each row's first token."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         keys, values = super().update(key_states, value_states)
         self.cumulative_length += key_states.shape[-2]
         if self.cumulative_length > self.capacity:
-            self.keys, self.values = self._evict("keys", keys), self._evict("values", values)
+            self.keys, self.values = self._evict(keys), self._evict(values)
         return keys, values
 
-    def _evict(self, slot: str, states: Tensor) -> Tensor:
-        seen, rows = self.cumulative_length, len(states)
-        padding = (torch.zeros(rows, dtype=torch.long) if self.padding is None else self.padding).to(states.device)
-        first = padding - (seen - states.shape[-2])  # where each row starts in `states`, if it is still there
-        columns = (first[:, None] + torch.arange(self.sinks, device=states.device)).clamp(0, states.shape[-2] - 1)
-        found = states.take_along_dim(columns[:, None, :, None], dim=-2)
-        sinks = self.saved[slot] = torch.where(first.view(-1, 1, 1, 1) >= 0, found, self.saved.get(slot, found))
-        dropped = seen - padding - self.capacity
-        if slot == self.slot and self.rope is not None and self.sinks:
-            sinks = self.rope.shift(sinks, by=dropped[:, None], layout="bhsd")
-        head, window = torch.split(states[..., -self.capacity :, :], [self.sinks, self.capacity - self.sinks], dim=-2)
-        return torch.cat([torch.where(dropped.view(-1, 1, 1, 1) > 0, sinks, head), window], dim=-2)
+    def _evict(self, states: Tensor) -> Tensor:
+        width = states.shape[-2]
+        # Where each row starts in `states`. Once that column is gone, its sinks are the first.
+        starts = [max(padding - (self.cumulative_length - width), 0) for padding in self.padding or [0]]
+        heads = [min(start, width - self.capacity) for start in starts]
+        if len(set(heads)) == 1:
+            sinks = states[..., heads[0] : heads[0] + self.sinks, :]
+        else:
+            sinks = torch.stack([row[:, head : head + self.sinks] for row, head in zip(states, heads, strict=True)])
+        return torch.cat([sinks, states[..., self.sinks - self.capacity :, :]], dim=-2)
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
@@ -82,8 +80,7 @@ class SinkLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     def _map_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         if self.keys is not None and self.values is not None:
             self.keys, self.values = change(self.keys), change(self.values)
-            self.padding = None if self.padding is None else change(self.padding)
-            self.saved = {slot: change(sinks) for slot, sinks in self.saved.items()}
+            self.padding = self.padding and change(torch.tensor(self.padding, device="cpu")).tolist()
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._map_rows(lambda x: x[torch.as_tensor(indices).to(x.device)])
@@ -98,9 +95,9 @@ class SinkLayer(DynamicLayer):  # type: ignore[no-untyped-call]
 class SinkCache(Cache):
     """A cache for endless `generate()` in bounded memory. The model forgets all but the sinks and the window.
 
-    Each layer holds `[B, H, sinks + window, D]` keys and values at most. In calls with this cache the model
-    computes exact angles, since transformers' float32 ones decay as positions grow, and takes a long prompt in
-    pieces. Other calls are unaffected, and `restore(model)` removes the hooks.
+    A token sees itself, the `window` tokens before it and its row's first `sinks`, however the input is cut. In calls
+    with this cache the model computes exact angles, since transformers' float32 ones decay as positions grow. Other
+    calls are unaffected, and `restore(model)` removes the hooks.
 
     Args:
         model: a transformers causal model.
@@ -109,60 +106,108 @@ class SinkCache(Cache):
     """
 
     def __init__(self, model: Any, sinks: int = 4, window: int = 1020) -> None:
-        sinks, window = integer("sinks", sinks, minimum=0), integer("window", window)
-        self.capacity = sinks + window
-        config, self.stage, stepper, reach = prepare_for_sinks(model, self.capacity)
-        self.schedule = stepper.schedule
-        # A piece sees the whole cache and itself, and must not see further than the model can.
-        self.piece = min(max(reach - self.capacity, 1), MAX_PIECE)
-        layers: list[Any] = DynamicCache(config=config).layers
-        for index, layer in enumerate(layers):
-            if type(layer) is DynamicLayer or (
-                type(layer) is DynamicSlidingWindowLayer and layer.sliding_window > self.capacity + self.piece
+        self.method = Sinks(integer("sinks", sinks, minimum=0), integer("window", window))
+        capacity, decoder = sinks + window, locate(model).decoder
+        ropes = _ropes_for(decoder, capacity)
+        seam = change(model, sinks=True)
+        assert seam.extension is not None
+        if not seam.extension.causal:
+            raise RopeError("a SinkCache needs a causal model")
+        layers: list[Any] = DynamicCache(config=decoder.config).layers
+        attending = {}
+        for index, width in seam.change.widths.items():
+            site, rope = seam.change.sites.get(index), ropes[index]
+            own = layers[index] if index < len(layers) else layers[_sharer(decoder.config, index, len(layers))]
+            kind = type(own)
+            if kind in (DynamicLayer, SinkLayer) or (
+                kind is DynamicSlidingWindowLayer and own.sliding_window > capacity
             ):
-                site, rope = stepper.sites.get(index), self.stage.layers[index]
-                layers[index] = SinkLayer(sinks, window, site, rope, layer.is_sliding)
+                if index < len(layers):
+                    layers[index] = SinkLayer(sinks, window, own.is_sliding)
+                turning = placed(rope, site.channels) if site and rope else Rope(width, scaling=Custom([0.0]), rotary_dim=2)  # fmt: skip
+                in_force = seam.extension.ropes_at(capacity) or native_context(seam.change.stock_config).layers
+                gain = rope.softmax_scale_factor / base.softmax_scale_factor if rope and (base := in_force[index]) else 1.0  # fmt: skip
+                attending[index] = Layer(self.method, turning, None, gain)
+            elif not getattr(own, "is_sliding", False):
+                raise RopeError(f"a SinkCache cannot stand in for the {kind.__name__} of layer {index}")
         super().__init__(layers=layers)
-        self.awaits_hooks = False
-
-    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
-        # Only a model asks this. A multimodal one does so before it reaches its hooked decoder.
-        self.awaits_hooks = running.stages is None
-        return super().get_mask_sizes(*args, **kwargs)
+        self.made_for = seam.extension.stamp
+        self.extension = replace(seam.extension, ropes=ropes, length=None, layers=attending)
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        if (self.schedule or self.awaits_hooks) and running.stages is None:
+        if getattr(current.call, "cache", None) is not self:
             raise RopeError("this SinkCache was made for another model, or before `restore`: make a new one")
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
-    @uncompiled("a SinkCache reads the padding on the host")
-    def drive(self, stepper: Stepper, call: DecoderCall) -> Any:
-        """Run one call of the decoder."""
-        if stepper.schedule != self.schedule:
+    def ropewalk_call(self, extension: Extension, inputs: dict[str, Any], implementation: str) -> Call:
+        """Begin a call of the decoder."""
+        if extension.stamp != self.made_for:
             raise RopeError("the model's extension has changed since this SinkCache was made: make a new one")
-        past = int(self.get_seq_length())
-        padding = self._padding(call, past)
-        cuts = list(range(max(self.capacity - past, 0) + self.piece, call.length, self.piece))
-        if cuts:
-            call.require_divisible(cuts)
-        for layer in self.layers:
-            if isinstance(layer, SinkLayer):
-                layer.padding = padding
-        stages: list[Stage] = [self.stage]
-        if not cuts:
-            return call.run(call.inputs, stages)
-        bounds = pairwise([0, *cuts, call.length])
-        return call.join([call.run(call.piece(*span, self, past), stages) for span in bounds], past, keep_cache=True)
+        return _SinkCall(self, replace(self.extension, tables=extension.tables) if extension.tables != self.extension.tables else self.extension, inputs, implementation)  # fmt: skip
 
-    def _padding(self, call: DecoderCall, past: int) -> Tensor:
-        """How many columns of padding each row starts with, `[B]`. The sinks' shift counts on no other gaps."""
-        positions, mask = call.positions(past), call.real(past)
-        real = np.ones(positions.shape[1:], dtype=bool) if mask is None else mask.cpu().numpy()
-        known = next((layer.padding for layer in self.layers if isinstance(layer, SinkLayer)), None)
-        before = known.numpy() if known is not None and past else np.zeros(call.rows, dtype=np.int64)
-        padding = before + (~real).sum(axis=1)
-        if (real != (np.arange(past, past + call.length) >= padding[:, None])).any():
-            raise RopeError("a SinkCache needs padding on the left only: set the tokenizer's padding_side to 'left'")
-        if (np.diff(positions) != 1)[:, real[:, :-1]].any():
+
+def _sharer(config: Any, index: int, cached: int) -> int:
+    """The layer whose keys a layer without a cache of its own reads: the last of its kind."""
+    return max(earlier for earlier in range(cached) if config.layer_types[earlier] == config.layer_types[index])
+
+
+def _ropes_for(decoder: Any, capacity: int) -> Layers:
+    """Fixed ropes that reach `capacity` positions: the model's own, or those that its extension lends."""
+    changed = (seam := Seam.on(decoder)) and seam.change
+    native = native_context(changed.stock_config if changed else decoder.config.to_dict())
+    if changed and changed.wanted.length and (capacity > native.trained_length or not isinstance(changed.choice, NearFar)):  # fmt: skip
+        steps = native.steps(changed.wanted.length, "stepwise" if isinstance(changed.choice, NearFar) else changed.choice)  # fmt: skip
+        reach, layers = next((step for step in steps if step.end >= capacity), steps[-1])
+    else:
+        layers = native.layers
+        switches = [s.original_length for rope in layers if rope and isinstance(s := rope.scaling, LongRoPE)]
+        reach = min([native.trained_length, *(switch for switch in switches if switch >= capacity)])
+    if capacity > reach:
+        raise RopeError(f"sinks + window is {capacity}, past this model's {reach} positions: choose a smaller window")
+    if any(rope and rope.query_scaling for rope in layers) or getattr(decoder.config, "attn_temperature_tuning", False):
+        raise RopeError(
+            "this model scales its queries by their absolute position, which a SinkCache lets grow for ever"
+        )
+    return tuple(rope and rope.at_length(capacity) for rope in layers)
+
+
+class _SinkCall(Call):
+    """A call in which the layers of a `SinkCache` follow its rule, whatever their own window."""
+
+    def __init__(self, cache: SinkCache, extension: Extension, inputs: dict[str, Any], implementation: str) -> None:
+        super().__init__(extension, inputs, implementation)
+        self.cache = cache
+        self.work: list[Piece] = []
+
+    def is_long(self, furthest: int) -> bool:
+        return True
+
+    def check_long(self) -> None:
+        total, method = self.past + self.count, self.cache.method
+        if self.record is not None:
             raise RopeError("a SinkCache needs consecutive positions, which images and packed sequences do not have")
-        return torch.from_numpy(padding)
+        if any(not isinstance(s.columns, range) or s.columns.stop != total for s in self.sequences):
+            raise RopeError("a SinkCache needs padding on the left only: set the tokenizer's padding_side to 'left'")
+        super().check_long()
+        padding = [total] * self.rows
+        for sequence in self.sequences:
+            padding[sequence.row] = int(sequence.columns[0])
+        layers = [layer for layer in self.cache.layers if isinstance(layer, SinkLayer)]
+        known = layers[0].padding if layers and self.past else None
+        if known is not None and known != [min(columns, self.past) for columns in padding]:
+            raise RopeError("attention_mask does not have the padding that this SinkCache was filled with")
+        for layer in layers:
+            layer.padding = padding
+        offset = max(self.past - method.unchanged_length, 0)
+        self.work = sequences.pieces(self.sequences, self.past, offset, None, True, method.sinks)
+
+    def check_mask(self, mask: Any) -> None:
+        if not isinstance(mask, masks.Mask):
+            raise RopeError("a SinkCache takes a 2-D attention_mask, and no prepared one")
+        if not masks.is_causal(mask) and self.count > 1:
+            for _, _, _, tokens in self.pieces(mask):
+                if tokens.visible is not None and (tokens.visible[1] > range(tokens.keys - tokens.queries + 1, tokens.keys + 1)).any():  # fmt: skip
+                    raise RopeError("a SinkCache needs causal attention, which the tokens of an image do not have")
+
+    def pieces(self, mask: Any, layer: int | None = None) -> list[Piece]:
+        return self.work if layer in self.layers else super().pieces(mask)

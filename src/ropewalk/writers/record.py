@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ropewalk import scaling as schemes
+from ropewalk.attention import NearFar
 from ropewalk.axes import Axial
 from ropewalk.errors import RopeError, each, integer
 from ropewalk.methods import MAX_LENGTH, METHODS
@@ -20,6 +21,7 @@ FILE_NAME = "ropewalk.json"
 VERSION = 1
 
 _SCALINGS: tuple[type, ...] = (
+    NearFar,
     schemes.Custom,
     schemes.DynamicNTK,
     schemes.DynamicYaRN,

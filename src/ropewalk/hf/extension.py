@@ -1,0 +1,69 @@
+"""All that is in force on a model, as one immutable value. A call reads it once, so it never sees half of a change."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ropewalk.attention.method import END, Method
+from ropewalk.hf.caches import Stamp
+from ropewalk.hf.rotary import Kind, Layers, Rotation, Table, rotations
+from ropewalk.rope import Rope
+
+
+class Layer(NamedTuple):
+    """An attention layer under a method."""
+
+    method: Method
+    rope: Rope
+    """What rotated the queries and keys that it gets, on the channels where they have it."""
+    kind: Kind
+    gain: float = 1.0
+    """A factor on its softmax scale."""
+
+
+@dataclass(frozen=True)
+class Extension:
+    """Which tables the rotary module gives, and which layers attend under a method."""
+
+    tables: Mapping[Kind, Table]
+    ropes: Layers | None = None
+    """The rope of each layer, or None to leave the tables to the model."""
+    length: int | None = None
+    """Longer sequences are refused."""
+    layers: Mapping[int, Layer] = field(default_factory=dict)
+    rescaled: bool = False
+    """Whether `ropes` differ from the model's own."""
+    causal: bool = True
+    trained_length: int = END
+    """A rope that depends on length follows each call up to here."""
+
+    def __post_init__(self) -> None:
+        # Compiled code can only read what is already there.
+        vars(self).update(stamp=self.stamp, rotations=self.rotations)
+
+    @cached_property
+    def unchanged_length(self) -> int:
+        """Calls whose positions are all below this run the model's own attention."""
+        return min((layer.method.unchanged_length for layer in self.layers.values()), default=END)
+
+    @cached_property
+    def rotations(self) -> dict[Kind, Rotation] | None:
+        """The tables, unless they are the model's or depend on length."""
+        if self.ropes is None or any(rope and rope.depends_on_length for rope in self.ropes):
+            return None
+        return rotations(self.tables, self.ropes)
+
+    def ropes_at(self, length: int) -> Layers:
+        """`ropes` for a call that reaches `length`."""
+        return tuple(rope and rope.at_length(min(max(length, 0), self.trained_length)) for rope in self.ropes or ())
+
+    @cached_property
+    def stamp(self) -> Stamp:
+        methods = [(index, layer.method) for index, layer in self.layers.items()]
+        return Stamp(_digest(self.rescaled and self.ropes), _digest(methods), self.unchanged_length)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16] if value else ""

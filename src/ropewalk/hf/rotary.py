@@ -1,0 +1,188 @@
+"""What a model's rotary module returns once ropewalk computes it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from ropewalk.engines.layout import Layout
+from ropewalk.errors import RopeError
+from ropewalk.rope import Pairing, Rope
+
+Style = Literal["halves", "neighbours", "pairs", "complex"]
+STYLES: tuple[Style, ...] = ("halves", "neighbours", "pairs", "complex")
+EXACT = 1e-5
+
+Layers = tuple[Rope | None, ...]
+Kind = str | None
+"""The `layer_type` that a rotary module is called with."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(reason: str) -> Callable[[Function], Function]:
+    """Keep torch.compile out of a function. With `fullgraph=True` it refuses, and gives `reason`."""
+    return cast(Callable[[Function], Function], torch.compiler.disable(reason=reason))  # type: ignore[no-untyped-call]
+
+
+class Channels(NamedTuple):
+    """Where the rotated channels lie in some tensor of a model."""
+
+    head_dim: int
+    rotary_start: int
+    pairing: Pairing
+
+
+@lru_cache(maxsize=1024)
+def placed(rope: Rope, channels: Channels, reverse: bool | None = None) -> Rope:
+    """`rope`'s frequencies on other channels."""
+    return replace(rope, **channels._asdict(), reverse=rope.reverse if reverse is None else reverse)
+
+
+class Fusion(NamedTuple):
+    """What a family's apply function does, for the kernels to do in its place."""
+
+    layout: Layout
+    channels: Channels
+    """Of the arrays that it returns."""
+    unzip: bool
+    """Whether it reads neighbouring channels and writes halves."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """How a model makes the cos and sin of one kind of layer."""
+
+    layer: int
+    """One of the layers that use it."""
+    style: Style
+    """Whether each value stands twice, in two halves or side by side, or once, or cos and sin are one number."""
+    float32: bool
+    """Whether it stays float32 in a 16-bit model."""
+    fusion: Fusion | None = None
+    """Set in a patched model."""
+
+
+class Rotation:
+    """A `Table` filled from one rope. Everything is derived here, so that a forward pass only looks it up."""
+
+    def __init__(self, table: Table, rope: Rope) -> None:
+        self.table = table
+        self.rope = placed(rope, table.fusion.channels) if table.fusion else rope
+        # A family that turns backwards does so as it applies its tables.
+        self._tabled = placed(rope, Channels(rope.rotary_dim, 0, "half"), reverse=False)
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Any:
+        """What the rotary module returns."""
+        if self.table.fusion is None:
+            return self.cos_sin(x, positions)
+        deferred = DeferredRotation(self.rope, self.table.fusion, positions)
+        return deferred if self.table.style == "complex" else (deferred, deferred)
+
+    def cos_sin(self, x: Tensor, positions: Tensor) -> Any:
+        """The stock module's output for hidden states `x` at `[B, S]` or `[axes, B, S]` positions."""
+        if (axes := self._tabled.axis_of_pair) and positions.ndim == 2:
+            positions = positions.expand(max(axes) + 1, -1, -1)
+        cos, sin = self._tabled.cos_sin(positions.to(x.device), torch.promote_types(x.dtype, torch.float32))
+        if self.table.style == "complex":
+            return torch.complex(cos, sin)
+        if not self.table.float32:
+            cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+        if self.table.style == "halves":
+            return torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)
+        if self.table.style == "neighbours":
+            return cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
+        return cos, sin
+
+
+def rotations(tables: Mapping[Kind, Table], layers: Sequence[Rope | None]) -> dict[Kind, Rotation]:
+    """Each table, filled from its layers' rope."""
+    return {kind: Rotation(table, rope) for kind, table in tables.items() if (rope := layers[table.layer])}
+
+
+class DeferredRotation:
+    """What a patched attention layer gets for cos and sin: the rope and the positions, which need no table."""
+
+    def __init__(self, rope: Rope, fusion: Fusion, positions: Tensor) -> None:
+        self.rope, self.fusion, self.positions = rope, fusion, positions
+
+    def to(self, *args: Any, **kwargs: Any) -> "DeferredRotation":
+        """Some families move their tables to each layer's device. Positions are moved when they are used."""
+        return self
+
+    def __call__(self, *arrays: Tensor) -> Any:
+        if self.fusion.unzip:
+            arrays = tuple(torch.cat((x[..., 0::2], x[..., 1::2]), -1) for x in arrays)
+        return self.rope(*arrays, positions=self.positions.to(arrays[0].device), layout=self.fusion.layout)
+
+
+def rotary_arguments(x: Tensor, position_ids: Tensor, layer_type: Kind = None) -> tuple[Tensor, Tensor, Kind]:
+    """The arguments of a rotary module, however they were passed."""
+    return x, position_ids, layer_type
+
+
+def stock_tables(module: nn.Module, x: Tensor, positions: Tensor, layer_type: str | None) -> Any:
+    """What transformers' own code makes of a rotary module."""
+    return type(module).forward(module, x, positions, *([layer_type] if layer_type else []))
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """A tuple itself, or anything else in one."""
+    return value if isinstance(value, tuple) else (value,)
+
+
+def tables_agree(rotary: nn.Module, kind: str | None, rotation: Rotation, tolerance: float = EXACT) -> bool:
+    """Whether a stock rotary module on the CPU gives `rotation`'s tables. One step shows even the slowest pair."""
+    positions = unit_positions(rotation.rope)
+    stock = as_tuple(stock_tables(rotary, torch.zeros(1, device="cpu"), positions, kind))
+    ours = as_tuple(rotation.cos_sin(torch.zeros(1, dtype=torch.float64, device="cpu"), positions))
+    if [(table.shape, table.is_complex()) for table in stock] != [(table.shape, table.is_complex()) for table in ours]:
+        return False
+    if stock[0].is_complex():
+        stock, ours = (torch.view_as_real(stock[0]),), (torch.view_as_real(ours[0]),)
+    floor = 0 if tolerance == EXACT else 1e-7  # float16 flushes the slowest pairs
+    return all(torch.allclose(a.double(), b, rtol=tolerance, atol=floor) for a, b in zip(stock, ours, strict=True))
+
+
+def unit_positions(rope: Rope) -> Tensor:
+    """Position 1, on one axis at a time."""
+    axes = rope.axis_of_pair
+    return (
+        torch.tensor([[0, 1]], device="cpu")
+        if axes is None
+        else torch.eye(max(axes) + 1, dtype=torch.long, device="cpu")[:, None]
+    )
+
+
+def require_within(needed: int, length: int | None) -> None:
+    """Raise if a sequence is longer than the model was extended to."""
+    if length is not None and needed > length:
+        raise RopeError(
+            f"the sequence needs {needed} positions, past the length={length} that this model was extended to: "
+            "call extend with a greater length, or use a SinkCache"
+        )
+
+
+def within(positions: Tensor, length: int) -> Tensor:
+    """`positions`, once they are known to be below `length`. A compiled graph checks them as it runs."""
+    if not torch.compiler.is_compiling():
+        if not (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
+            require_within(int(positions.max()) + 1, length)
+        return positions
+    if positions.is_cpu and not torch.compiler.is_exporting():
+        return cast(Tensor, _within(positions, length))
+    # The compiler makes this a check on the device, which leaves the graph fit for capture.
+    assert (positions < length).all(), "a position is past the length that this model was extended to"
+    return positions
+
+
+@torch.library.custom_op("ropewalk::within", mutates_args=())
+def _within(positions: Tensor, length: int) -> Tensor:
+    require_within(int(positions.max()) + 1, length)
+    return positions.clone()
+
+
+_within.register_fake(lambda positions, length: positions.clone())
