@@ -25,9 +25,11 @@ def python(*arguments, **options):
 
 
 def test_the_public_names():
-    values = "Rope RopeBatch RopeError SinkCache Scaling Ladder"
+    values = "Rope RopeBatch RopeError SinkCache NearFar Scaling Ladder"
     schemes = "Linear NTK YaRN Llama3 Proportional Custom PerPair DynamicNTK DynamicYaRN LongRoPE"
-    functions = "attention_inputs axial check extend load load_layers mrope packed_positions patch permute_weights"
+    functions = (
+        "attend attention_inputs axial check extend load load_layers mrope packed_positions patch permute_weights"
+    )
     assert sorted(rw.__all__) == sorted(f"{values} {schemes} {functions} register restore".split())
     assert all(getattr(rw, name).__doc__ for name in rw.__all__)
 
@@ -54,6 +56,7 @@ def test_a_missing_extra_is_named(extra, statement):
 
 def test_imports_point_one_way():
     levels = {"engines": 0, "readers": 2, "checking": 2, "hf": 3, "interop": 3, "nn": 3, "cli": 4, "__main__": 5}
+    levels |= {"writers": 2, "evaluation": 3}
     levels |= dict.fromkeys(("errors", "extras"), -1)
     for path in (ROOT / "src/ropewalk").rglob("*.py"):
         own = path.relative_to(ROOT / "src/ropewalk").with_suffix("").parts[0]

@@ -78,7 +78,9 @@ def densely(model, method, positions=None):
         rope = replace(rope, head_dim=q.shape[-1], rotary_start=start) if sees_far else rw.Rope(q.shape[-1])
         options = {"scale": scaling, "cap": softcap if capped else None, "sinks": s_aux, "causal": causal}
         options |= {"method": method, "positions": positions} if sees_far else {"method": None}
-        rows = [dense.attention(rope, *row, visible=seen, **options) for *row, seen in zip(q, k, v, visible, strict=True)]
+        rows = [
+            dense.attention(rope, *row, visible=seen, **options) for *row, seen in zip(q, k, v, visible, strict=True)
+        ]
         return torch.stack(rows).transpose(1, 2).to(q.dtype), None
 
     AttentionInterface.register(name := f"dense{id(model)}", attend)

@@ -92,7 +92,12 @@ def test_the_tokens_of_an_image_look_ahead(start):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("gemma2", {"attn_logit_softcapping": 0.05}), ("gpt_oss", {}), ("mistral", {"sliding_window": 40}), ("llama4_text", {})],
+    [
+        ("gemma2", {"attn_logit_softcapping": 0.05}),
+        ("gpt_oss", {}),
+        ("mistral", {"sliding_window": 40}),
+        ("llama4_text", {}),
+    ],
 )
 def test_caps_learned_sinks_and_wide_windows_in_a_prompt_and_decoded(family, settings):
     models, ids = [build(family, "eager", **settings) for _ in range(2)], tokens(72)

@@ -193,8 +193,6 @@ def test_a_sequence_past_the_length_leaves_the_cache_as_it_was(model):
     close(chunked(model, ids[:, 50:96], 46, cache)[0], logits(model, ids[:, :96])[:, 50:])
 
 
-
-
 def test_a_hole_in_the_mask_gives_the_stock_logits_and_stays_a_distance_later(model):
     ids, mask = tokens(60), torch.ones(1, 60, dtype=torch.long)
     mask[0, 8:12] = 0
@@ -354,7 +352,9 @@ def test_no_array_of_tokens_by_tokens_exists(family, attention, monkeypatch):
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            self.size = max([self.size, *(x.untyped_storage().nbytes() for x in tree_leaves(result) if torch.is_tensor(x))])
+            self.size = max(
+                [self.size, *(x.untyped_storage().nbytes() for x in tree_leaves(result) if torch.is_tensor(x))]
+            )
             return result
 
     monkeypatch.setattr("ropewalk.hf.masks.MASK_ELEMENTS", 1 << 16)

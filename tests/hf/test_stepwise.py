@@ -42,5 +42,3 @@ def test_shipped_dynamic_ntk_gets_a_consistent_cache():
     expected = by_recomputation("llama", ids, lambda end: rope(base=1e4 * (2 * end / TRAINED - 1) ** (16 / 14)))
     close(chunked(model, ids, 1)[0], expected)
     differs(chunked(build(num_hidden_layers=1, **settings), ids, 1)[0], expected)
-
-

@@ -36,7 +36,9 @@ class Columns(NamedTuple):
 
     def spans(self, rows: int, capacity: int) -> list[Span]:
         """The span of each row. This reads arrays on a device."""
-        starts, stops = ([default] * rows if x is None else _per_row(x, rows) for x, default in zip(self, (0, capacity), strict=True))  # fmt: skip
+        starts, stops = (
+            [default] * rows if x is None else _per_row(x, rows) for x, default in zip(self, (0, capacity), strict=True)
+        )
         for name, values in zip(self._fields, (starts, stops), strict=True):
             if values and not 0 <= min(values) <= max(values) <= capacity:
                 found = min(values) if min(values) < 0 else max(values)
@@ -67,7 +69,7 @@ def attend(
         rope: what q and k are already rotated by, at positions that count up by one from any start.
         q: the queries of each row's last tokens.
         k, v: all tokens so far, as in a cache, which is only read. Several heads of q may share each of their heads.
-        method: a `NearFar`; a `DynamicYaRN` or `DynamicNTK`, whose factor then rises in steps; None for plain attention.
+        method: a `NearFar`; a `DynamicYaRN` or `DynamicNTK`, whose factor rises in steps; None for plain attention.
         layout: the axis order of all four arrays.
         scale: the softmax scale. By default `rope.softmax_scale_factor / sqrt(head_dim)`.
         lengths: how many columns of k and v are filled, one int or `[B]`. It may be traced. By default all.
@@ -91,7 +93,9 @@ def attend(
     arrays = heads_first(rope, layout, q, k, v)
     softmax = Softmax(default_scale(rope) if scale is None else positive("scale", scale))
     rows = arrays[0].shape[0]
-    columns = Columns(_per_row_array(framework, "padding", padding, rows), _per_row_array(framework, "lengths", lengths, rows))  # fmt: skip
+    columns = Columns(
+        _per_row_array(framework, "padding", padding, rows), _per_row_array(framework, "lengths", lengths, rows)
+    )
     out = _engine(framework)(resolved, rope, softmax, columns, *arrays)
     return out.swapaxes(1, 2) if layout == "bshd" else out  # type: ignore[no-any-return]
 
@@ -171,7 +175,8 @@ def _per_row_array(framework: Framework, name: str, value: Any, rows: int) -> An
 
 def by_sequence(spans: Sequence[Span], queries: int) -> list[tuple[Tokens, tuple[slice, ...], tuple[slice, ...]]]:
     """Each run of rows with the same span, if it has keys: its tokens, and where its queries and keys lie."""
-    found, row = [], 0
+    found: list[tuple[Tokens, tuple[slice, ...], tuple[slice, ...]]] = []
+    row = 0
     for (start, stop), alike in groupby(spans):
         rows = slice(row, row := row + len(list(alike)))
         if count := min(queries, stop - start):

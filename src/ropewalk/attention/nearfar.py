@@ -24,7 +24,8 @@ class NearFar(Method):
     - far, before c: at (i - c) + g (c - j), where g squeezes them all within `reach`. Their logits are sharpened by
       t = 1 + sharpening * ln(tokens / trained_length), since there are more of them than the model ever had to tell
       apart;
-    - among the first `sinks`: at `sink_distance - j`, as in a nearly full context. A model judges its own position by them.
+    - among the first `sinks`: at `sink_distance - j`, as in a nearly full context. A model judges its own position
+      by them.
 
     Args:
         trained_length: the longest context that the model was trained on.

@@ -35,7 +35,7 @@ def _watched(*tensors: Tensor) -> bool:
 
 @lru_cache(maxsize=64)
 def _flash(device: torch.device, dtype: torch.dtype, width: int) -> Flash | None:
-    """The operator behind `scaled_dot_product_attention`, which alone returns the log-sum-exp. None if there is none."""
+    """The operator behind `scaled_dot_product_attention`, which also returns the log-sum-exp, or None."""
     aten = torch.ops.aten
 
     def efficient(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, ...]:
@@ -82,7 +82,7 @@ class TorchBackend(Backend):
 
     def part(self, q: Tensor, k: Tensor, v: Tensor, gain: float, sharpness: float, sight: Any) -> Part:
         (batch, heads, count, _), groups, channels = q.shape, k.shape[1], v.shape[3]
-        causal = sight is not None and _is_triangle(*sight, k.shape[2])
+        causal = sight is not None and _is_triangle(sight[0], sight[1], k.shape[2])
         if self.flash is None or not (causal or sight is None):
             return super().part(q, k, v, gain, sharpness, sight)
         q, k, v = (x if x.shape[3] == self.width else pad(x, (0, self.width - x.shape[3])) for x in (q, k, v))
@@ -146,7 +146,7 @@ def can_decode(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
 def decode(
     method: Method, rope: Rope, softmax: Softmax, spans: Sequence[Span] | Columns, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    """One query for each row, whose keys are the columns in its span. On a GPU, the kernel can read `Columns` itself."""
+    """One query for each row, whose keys are the columns in its span. On a GPU, the kernel reads `Columns` itself."""
     if isinstance(spans, Columns):
         schedule = table.schedule_up_to(method, rope, 1 << (k.shape[2] - 1).bit_length())
     else:

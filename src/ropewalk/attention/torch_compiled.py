@@ -17,7 +17,8 @@ _with_gradients = torch.compiler.disable(call.attend, reason="with gradients, at
 
 
 def attend(
-    rope: Rope, q: Tensor, k: Tensor, v: Tensor, method: Any, layout: str, scale: float | None, lengths: Any, padding: Any
+    rope: Rope, q: Tensor, k: Tensor, v: Tensor, method: Any, layout: str, scale: float | None, lengths: Any,
+    padding: Any,
 ) -> Tensor:  # fmt: skip
     """What torch.compile records for the public call."""
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ropewalk.evaluation.loading import Checkpoint
 
 CHOICES = ("none", *METHODS)
-DEFAULT_METHODS = tuple(name for name in ("none", "nearfar", "yarn", "dynamic", "stepwise") if name in CHOICES)
+DEFAULT_METHODS = ("none", "nearfar", "yarn", "dynamic", "stepwise")
 CHARACTERS_PER_TOKEN = 32
 """More than any tokenizer averages, so that only the start of a huge file need be read."""
 

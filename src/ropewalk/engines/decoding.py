@@ -30,7 +30,8 @@ class Schedule:
     ranges: NDArray[Any]
     """`[blocks, ranges]` of `RANGE`."""
     plan: Plan
-    """A rotation on two axes for each range: of the key to `(j - key_origin, 0)`, the query to `(0, i - query_origin)`."""
+    """For each range, a rotation on two axes: a key turns to `(j - key_origin, 0)`, and a query to
+    `(0, i - query_origin)`."""
 
 
 def has_kernel(dtype: str, head_dim: int, value_dim: int) -> bool:

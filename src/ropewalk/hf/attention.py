@@ -54,7 +54,9 @@ def _mask(own: str, /, **arguments: Any) -> Mask:
 
 
 @uncompiled(_REASON)
-def _attention(own: str, module: Any, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any) -> Any:  # fmt: skip
+def _attention(
+    own: str, module: Any, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> Any:
     call = attention_mask.call if isinstance(attention_mask, Mask) else current.call
     if call is None and isinstance(attention_mask, Mask):
         raise RopeError(

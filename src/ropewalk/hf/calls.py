@@ -95,7 +95,9 @@ class Call:
             if positions.dtype.kind == "f" and (positions % 1).any():
                 raise RopeError("position_ids must be whole numbers past the trained length")
             real = masks.real_columns(self.given, rows, self.past, self.past + self.count)
-            self.sequences, self.record = sequences.find_sequences(positions.astype(np.int64), real, self.past, self.record)  # fmt: skip
+            self.sequences, self.record = sequences.find_sequences(
+                positions.astype(np.int64), real, self.past, self.record
+            )
         except RopeError:
             if self.long:
                 raise
@@ -141,7 +143,9 @@ class Call:
             if tokens.causal and tokens.visible is not None:
                 ahead = tokens.visible[1] - np.arange(tokens.keys - tokens.queries, tokens.keys)
                 if ahead.max() > max(self.extension.unchanged_length, 1):
-                    raise RopeError(f"the attention mask lets a token see {ahead.max() - 1} tokens ahead, which is too far")  # fmt: skip
+                    raise RopeError(
+                        f"the attention mask lets a token see {ahead.max() - 1} tokens ahead, which is too far"
+                    )
 
     def pieces(self, mask: Any, layer: int | None = None) -> list[Piece]:
         """The work of the layers that get this mask."""

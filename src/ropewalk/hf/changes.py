@@ -79,7 +79,7 @@ def change(model: Any, **asked: Any) -> Seam:
     parts = locate(model)
     with _changing:
         seam = Seam.on(parts.decoder)
-        old = seam and seam.change
+        old = seam.change if seam else None
         wanted = replace(old.wanted if old else Wanted(), **asked)
         if seam is None:
             survey, choice, extension = _rehearse(parts, parts.twin, wanted)
@@ -145,6 +145,10 @@ def _install(seam: Seam, wrapper: Any, survey: Survey, wanted: Wanted, choice: A
             _keep_cache_in_generate(model, edits, extension)
         if wanted.length:
             saving.describe(wrapper, survey, extension, edits)
+            for module in wrapper.modules():
+                # A SentenceTransformer cuts its input there.
+                if isinstance(getattr(type(module), "max_seq_length", None), property):
+                    edits.set(module, "max_seq_length", wanted.length)
         seam.routed, seam.change = routed, Change(wanted, choice, stock_config, edits, survey.sites, widths)
         if routed:
             route(decoder.config)
@@ -162,7 +166,9 @@ def _edit_layers(edits: Edits, parts: Parts, survey: Survey, wanted: Wanted, ext
         new = extension.ropes and extension.ropes[module.layer_idx]
         if own and new and new.softmax_scale_factor != own.softmax_scale_factor:
             if not hasattr(module, "scaling"):
-                raise RopeError(f"the softmax scale of {type(module).__name__} must follow the scaling, and was not found")  # fmt: skip
+                raise RopeError(
+                    f"the softmax scale of {type(module).__name__} must follow the scaling, and was not found"
+                )
             edits.set(module, "scaling", module.scaling * new.softmax_scale_factor / own.softmax_scale_factor)
     if extension.ropes is not None or wanted.sinks:
         edits.set_forward(parts.rotary, skip_tables, extension.ropes is not None)

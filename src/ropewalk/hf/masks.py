@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -47,9 +47,9 @@ class Mask:
 
     def rows(self, start: int, stop: int) -> Tensor:
         """`[B, 1, stop - start, keys]`: which keys these queries see."""
-        part = {"q_length": stop - start, "q_offset": self.arguments["q_offset"] + start}
-        whole: Tensor = sdpa_mask(**self.arguments | part | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})  # fmt: skip
-        return whole
+        arguments = self.arguments | {"q_length": stop - start, "q_offset": self.arguments["q_offset"] + start}
+        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return cast(Tensor, sdpa_mask(**arguments))
 
 
 def masks_in(given: Any) -> list[Any]:
@@ -68,7 +68,7 @@ def real_columns(given: Any, rows: int, past: int, total: int) -> NDArray[np.boo
         raise RopeError(f"attention_mask must be a tensor of 2 or 4 dimensions, got {type(mask).__name__}")
     if mask.shape[-1] < total or mask.shape[0] not in (1, rows):
         raise RopeError(
-            f"attention_mask has shape {tuple(mask.shape)} for {rows} rows of {past} cached and {total - past} new tokens"
+            f"attention_mask has shape {tuple(mask.shape)} for {rows} rows of {past} + {total - past} tokens"
         )
     if mask.ndim == 4:
         # A query on padding may be left wholly open, which then says nothing about the keys.
@@ -83,8 +83,8 @@ class Sight(NamedTuple):
 
     first: Integers
     stop: Integers
-    count: Integers
-    """How many tokens it sees between those."""
+    tokens: Integers
+    """How many it sees between those."""
 
 
 def key_offset(mask: Any) -> int:

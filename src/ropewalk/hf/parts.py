@@ -27,7 +27,7 @@ class Parts(NamedTuple):
         return [module for module in self.decoder.modules() if apply_functions(type(module))]
 
     def twin(self) -> "Parts":
-        """New modules and configs around the same weights, in eval mode. No caller of the model sees a change to them."""
+        """New modules and configs around the same weights, in eval mode. The model's callers never see them."""
         twins: dict[int, Any] = {}
         _twin(self.model, twins, {})
         return Parts(*(twins[id(module)] for module in self))

@@ -57,7 +57,9 @@ def plan(survey: Survey, length: int, choice: Choice) -> Extension:
 def require_attention(survey: Survey, remedy: str) -> None:
     """Raise unless a method can act on the model's attention."""
     if survey.obstacle:
-        raise RopeError(f"the attention of {type(survey.parts.model).__name__} cannot be changed ({survey.obstacle}): {remedy}")  # fmt: skip
+        raise RopeError(
+            f"the attention of {type(survey.parts.model).__name__} cannot be changed ({survey.obstacle}): {remedy}"
+        )
 
 
 _STATIC = 'use a static method, such as scaling="yarn"'

@@ -197,7 +197,7 @@ class Survey:
             with torch.no_grad():
                 twin.decoder.forward(**inputs)
         finally:
-            if call is not None and current.call is not outer:
+            if current.call is not None and current.call is not outer:
                 current.call.finish()
             current.call = outer
         return outputs
@@ -263,7 +263,9 @@ class Survey:
             self.obstacle = _cause(error)
             outputs = zip(self.run(self.twin(), native), self.run(self.twin(), other), strict=True)
             if sum(not torch.equal(*pair) for pair in outputs) != len(rotating):
-                raise RopeError("the layers that follow its rotary module are not the ones that its config names") from None  # fmt: skip
+                raise RopeError(
+                    "the layers that follow its rotary module are not the ones that its config names"
+                ) from None
             return
         for index, before in self.seen.items():
             rope, follows = native[index], not torch.equal(before.k, after[index].k)
@@ -273,7 +275,10 @@ class Survey:
                     "against what its config says"
                 )
             if rope is not None:
-                site = next((s for s in _sites(rope, before.k) if self._converts(s, before, after[index], rope, other[index])), None)  # fmt: skip
+                site = next(
+                    (s for s in _sites(rope, before.k) if self._converts(s, before, after[index], rope, other[index])),
+                    None,
+                )
                 if site is None:
                     self.obstacle = f"layer {index} changes its keys after rotating them"
                 else:
@@ -287,7 +292,9 @@ class Survey:
         # Only the rotated channels: in some real models the others are a thousand times as large.
         inside = slice(site.channels.rotary_start, site.channels.rotary_start + source.rotary_dim)
         pairs = [*zip(turned, after[:2], strict=True)]
-        return all(self.close(a, b) and self.close(a[..., inside], b[..., inside]) for a, b in pairs) and self.close(before.v, after.v)  # fmt: skip
+        return all(self.close(a, b) and self.close(a[..., inside], b[..., inside]) for a, b in pairs) and self.close(
+            before.v, after.v
+        )
 
 
 def _sites(rope: Rope, keys: Tensor) -> list[Site]:

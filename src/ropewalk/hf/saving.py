@@ -15,7 +15,7 @@ from ropewalk.writers.config import LONGEST, changed_keys
 
 
 def describe(wrapper: Any, survey: Survey, extension: Extension, edits: Edits) -> None:
-    """Write the new length into the model's config, and a static scaling that stock transformers would load the same."""
+    """Write the new length into the model's config, and a static scaling if transformers would load it the same."""
     model, decoder, _ = survey.parts
     assert extension.length is not None
     try:

@@ -45,7 +45,7 @@ def find_sequences(
     _, rows, count = positions.shape
     if recorded is not None and (recorded.shape[1] != rows or recorded.shape[2] < past):
         raise RopeError("this cache has other rows or tokens than the model gave it, so their positions are unknown")
-    by_row = [range(past + count)] * rows if real is None else [_compact(np.flatnonzero(row)) for row in real]
+    by_row = [range(past + count) if real is None else _compact(np.flatnonzero(real[row])) for row in range(rows)]
     if recorded is None and (usual := _usual(positions, by_row, past)) is not None:
         return usual, None
     found: list[Sequence] = []
@@ -138,7 +138,7 @@ class Piece(NamedTuple):
 def pieces(
     sequences: SequenceOf[Sequence], past: int, offset: int, sight: Sight | None, causal: bool, sinks: int = 0
 ) -> list[Piece]:
-    """The work of a layer whose keys start at column `offset`, but for `sinks` first tokens that it keeps before them."""
+    """The work of a layer whose keys start at column `offset`, with each row's `sinks` in place of the first."""
     found: list[Piece] = []
     for row, columns, new, positions, _ in sequences:
         if dropped := _before(columns, offset):

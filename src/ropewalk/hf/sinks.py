@@ -124,9 +124,13 @@ class SinkCache(Cache):
             ):
                 if index < len(layers):
                     layers[index] = SinkLayer(sinks, window, own.is_sliding)
-                turning = placed(rope, site.channels) if site and rope else Rope(width, scaling=Custom([0.0]), rotary_dim=2)  # fmt: skip
+                turning = (
+                    placed(rope, site.channels) if site and rope else Rope(width, scaling=Custom([0.0]), rotary_dim=2)
+                )
                 in_force = seam.extension.ropes_at(capacity) or native_context(seam.change.stock_config).layers
-                gain = rope.softmax_scale_factor / base.softmax_scale_factor if rope and (base := in_force[index]) else 1.0  # fmt: skip
+                gain = (
+                    rope.softmax_scale_factor / base.softmax_scale_factor if rope and (base := in_force[index]) else 1.0
+                )
                 attending[index] = Layer(self.method, turning, None, gain)
             elif not getattr(own, "is_sliding", False):
                 raise RopeError(f"a SinkCache cannot stand in for the {kind.__name__} of layer {index}")
@@ -143,7 +147,14 @@ class SinkCache(Cache):
         """Begin a call of the decoder."""
         if extension.stamp != self.made_for:
             raise RopeError("the model's extension has changed since this SinkCache was made: make a new one")
-        return _SinkCall(self, replace(self.extension, tables=extension.tables) if extension.tables != self.extension.tables else self.extension, inputs, implementation)  # fmt: skip
+        return _SinkCall(
+            self,
+            replace(self.extension, tables=extension.tables)
+            if extension.tables != self.extension.tables
+            else self.extension,
+            inputs,
+            implementation,
+        )
 
 
 def _sharer(config: Any, index: int, cached: int) -> int:
@@ -155,8 +166,14 @@ def _ropes_for(decoder: Any, capacity: int) -> Layers:
     """Fixed ropes that reach `capacity` positions: the model's own, or those that its extension lends."""
     changed = (seam := Seam.on(decoder)) and seam.change
     native = native_context(changed.stock_config if changed else decoder.config.to_dict())
-    if changed and changed.wanted.length and (capacity > native.trained_length or not isinstance(changed.choice, NearFar)):  # fmt: skip
-        steps = native.steps(changed.wanted.length, "stepwise" if isinstance(changed.choice, NearFar) else changed.choice)  # fmt: skip
+    if (
+        changed
+        and changed.wanted.length
+        and (capacity > native.trained_length or not isinstance(changed.choice, NearFar))
+    ):
+        steps = native.steps(
+            changed.wanted.length, "stepwise" if isinstance(changed.choice, NearFar) else changed.choice
+        )
         reach, layers = next((step for step in steps if step.end >= capacity), steps[-1])
     else:
         layers = native.layers
@@ -206,7 +223,10 @@ class _SinkCall(Call):
             raise RopeError("a SinkCache takes a 2-D attention_mask, and no prepared one")
         if not masks.is_causal(mask) and self.count > 1:
             for _, _, _, tokens in self.pieces(mask):
-                if tokens.visible is not None and (tokens.visible[1] > range(tokens.keys - tokens.queries + 1, tokens.keys + 1)).any():  # fmt: skip
+                if (
+                    tokens.visible is not None
+                    and (tokens.visible[1] > range(tokens.keys - tokens.queries + 1, tokens.keys + 1)).any()
+                ):
                     raise RopeError("a SinkCache needs causal attention, which the tokens of an image do not have")
 
     def pieces(self, mask: Any, layer: int | None = None) -> list[Piece]:

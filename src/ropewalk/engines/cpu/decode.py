@@ -155,7 +155,10 @@ class _Kernel:
                 self.each_value(lambda at, size, result=result: (result + at).store(self.zero.splat(size)))  # type: ignore[misc]
             tops = [Variable(self.zero.like(HIDDEN)) for _ in self.heads]
             totals = [Variable(self.zero.splat(self.width)) for _ in self.heads]
-            repeat(count.at_most(TILE), lambda key: self.fill(self.table + key * (8 * self.variant.pairs), plan, key, key.like(0)))  # fmt: skip
+            repeat(
+                count.at_most(TILE),
+                lambda key: self.fill(self.table + key * (8 * self.variant.pairs), plan, key, key.like(0)),
+            )
 
             def attend_tile(tile: Lanes) -> None:
                 key = start + tile * TILE

@@ -33,12 +33,16 @@ class Buffer(NamedTuple):
 
 
 @cache
-def _kernel(dtype: str, geometry: Geometry, value_dim: int, group: int, capped: bool) -> tuple[int, Callable[..., None], int]:  # fmt: skip
+def _kernel(
+    dtype: str, geometry: Geometry, value_dim: int, group: int, capped: bool
+) -> tuple[int, Callable[..., None], int]:
     from ropewalk.engines.cpu import compiler  # imports Numba
 
     together = max(size for size in range(1, MAX_TOGETHER + 1) if group % size == 0)
     head_dim, start, pairs, interleaved = geometry[:4]
-    address = compiler.decode_kernel(DecodeVariant(dtype, head_dim, value_dim, start, pairs, interleaved, together, capped))  # fmt: skip
+    address = compiler.decode_kernel(
+        DecodeVariant(dtype, head_dim, value_dim, start, pairs, interleaved, together, capped)
+    )
     return address, ctypes.CFUNCTYPE(None)(address), together
 
 

@@ -73,7 +73,7 @@ stack = _primitive(types.int64, lambda _, size: size.allocate())
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def emit(_: Any, recipe: Any, arguments: Any) -> _Typed:
-    """The body of a kernel from `rows` or `decode`. `recipe` is a JSON constant, so that Numba's cache can key on it."""
+    """The body of a kernel from `rows` or `decode`. `recipe` is a JSON constant, for Numba's cache to key on."""
     name, options, _ = json.loads(recipe.literal_value)
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -152,10 +152,10 @@ class Lanes:
 
     def at_least(self, other: Any) -> "Lanes":
         """The greater of the two. A NaN in this one stays."""
-        return (self < other).choose(self.like(other), self)
+        return Lanes.choose(self < other, self.like(other), self)
 
     def at_most(self, other: Any) -> "Lanes":
-        return (self > other).choose(self.like(other), self)
+        return Lanes.choose(self > other, self.like(other), self)
 
 
 def pack(scalars: Sequence[Lanes]) -> Lanes:

@@ -36,7 +36,8 @@ class Blocks:
         return cos, cos + count * self.bytes
 
     def turn(
-        self, read: Callable[[Lanes, list[int]], Lanes], table: Lanes, start: Lanes, pairs: Lanes, first: Lanes, size: int
+        self, read: Callable[[Lanes, list[int]], Lanes], table: Lanes, start: Lanes, pairs: Lanes, first: Lanes,
+        size: int,
     ) -> tuple[Lanes, Lanes]:  # fmt: skip
         """The two members of `size` pairs from `first` on, turned. `read(channel, order)` loads channels of a head."""
         cos, sin = (address.load(self.real, size) for address in self.entries(table, first, size))

@@ -17,8 +17,8 @@ from ropewalk.engines import decoding
 from ropewalk.engines.gpu.kernel import from_phase
 
 _HIDDEN = tl.constexpr(decoding.HIDDEN)
-_FIELDS = tl.constexpr(len(decoding.RANGE))
-_START, _STOP, _WINDOW, _KEY_ORIGIN, _QUERY_ORIGIN, _GAIN, _SHARPNESS = map(tl.constexpr, range(len(decoding.RANGE)))
+_FIELDS = tl.constexpr(decoding.RANGE.itemsize // 8)
+_START, _STOP, _WINDOW, _KEY_ORIGIN, _QUERY_ORIGIN, _GAIN, _SHARPNESS = map(tl.constexpr, range(_FIELDS.value))
 
 
 @dataclass(frozen=True)
