@@ -154,7 +154,11 @@ def _attend_tile(
         for keys in ranges:
             if (part := next(pieces := parts(keys), None)) is not None:
                 part = reduce(backend.merge, pieces, part)
-                yield part if keys.sharpness == 1 else Part(part.values, part.lse / keys.sharpness)
+                yield (
+                    part
+                    if (keys.sharpness, keys.bias) == (1, 0)
+                    else Part(part.values, part.lse / keys.sharpness + keys.bias)
+                )
 
     values, lse = reduce(backend.merge, merged())
     if (sinks := backend.softmax.sinks) is not None:

@@ -38,6 +38,8 @@ class Range(NamedTuple):
     """A factor on the softmax scale."""
     sharpness: float = 1.0
     """With t this, a logit s becomes `t s - (1 - 1 / t) logsumexp(t s)`, over the keys of the range."""
+    bias: float = 0.0
+    """Added to each logit, after the sharpening."""
     window: int | None = None
     """Each query sees only itself and this many keys before it."""
 

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 from ropewalk.attention.method import END, Method, Range, Turn
-from ropewalk.errors import RopeError, integer, non_negative
+from ropewalk.errors import RopeError, finite, integer, non_negative
 from ropewalk.rope import Rope
 from ropewalk.scaling import settle
 
@@ -29,15 +29,17 @@ class NearFar(Method):
 
     Args:
         trained_length: the longest context that the model was trained on.
-        window: how many keys before a block stay near. By default an eighth of the trained length.
+        window: how many keys before a block stay near. By default 3/16 of the trained length.
         reach: the greatest distance at which a far key is seen. By default half of the trained length.
         block: how many queries share an edge. By default a sixteenth of the trained length, but an eighth up to 256.
         sinks: how many of the first tokens are neither squeezed nor sharpened.
         sink_distance: how far back the first token is seen. By default seven eighths of the trained length.
         sharpening: 0 for none.
+        discount: far logits fall by this times 1 - 1/t. More lowers perplexity, and less helps copying.
 
-    >>> NearFar(2048)
-    NearFar(trained_length=2048, window=256, reach=1024, block=256, sinks=4, sharpening=0.7)
+    >>> method = NearFar(8192)
+    >>> method.window, method.reach, method.block, method.sink_distance
+    (1536, 4096, 512, 7168)
     """
 
     trained_length: int
@@ -48,14 +50,20 @@ class NearFar(Method):
     sinks: int = 4
     sink_distance: int = None  # type: ignore[assignment]
     sharpening: float = 0.7
+    discount: float = 0.75
 
     def __post_init__(self) -> None:
         count = partial(integer, minimum=0)
         settle(self, trained_length=integer, window=count, reach=integer, block=integer)
-        settle(self, sinks=count, sink_distance=integer, sharpening=non_negative)
+        settle(self, sinks=count, sink_distance=integer, sharpening=non_negative, discount=finite)
         trained = self.trained_length
         block = max(trained // 16, min(trained // 8, 256), 1)
-        defaults = {"window": trained // 8, "reach": trained // 2, "block": block, "sink_distance": 7 * trained // 8}
+        defaults = {
+            "window": 3 * trained // 16,
+            "reach": trained // 2,
+            "block": block,
+            "sink_distance": 7 * trained // 8,
+        }
         vars(self).update({name: value for name, value in defaults.items() if getattr(self, name) is None})
         if not self.window + self.block < self.reach <= trained:
             raise RopeError(
@@ -88,7 +96,8 @@ class NearFar(Method):
 
         def far(first: int, last: int, edge: int, extent: int) -> Range:
             squeeze = min(room / extent, 1)
-            return Range(first, last, Turn.of(rope, (squeeze - 1) * rope.inv_freq, edge), sharpness=sharpness)
+            turn = Turn.of(rope, (squeeze - 1) * rope.inv_freq, edge)
+            return Range(first, last, turn, sharpness=sharpness, bias=-self.discount * (1 - 1 / sharpness))
 
         def sinks(first: int, last: int, place: int, beyond: bool) -> Range:
             """Turning each query to `place` keeps these keys at one distance."""

@@ -40,7 +40,8 @@ def _schedule(method: Method, rope: Rope, blocks: tuple[tuple[int, int], ...]) -
 
 def _fields(keys: Range) -> tuple[float, ...]:
     origins = (turn.origin if turn else 0 for turn in (keys.keys, keys.queries))
-    return keys.start, keys.stop, END if keys.window is None else keys.window, *origins, keys.gain, keys.sharpness
+    window = END if keys.window is None else keys.window
+    return keys.start, keys.stop, window, *origins, keys.gain, keys.sharpness, keys.bias
 
 
 def _plan(rope: Rope, keys: Range) -> Plan:

@@ -10,11 +10,11 @@ from ropewalk.engines.plan import Plan
 
 RANGE = np.dtype(
     [(name, "i8") for name in ("start", "stop", "window", "key_origin", "query_origin")]
-    + [(name, "f8") for name in ("gain", "sharpness")]
+    + [(name, "f8") for name in ("gain", "sharpness", "bias")]
 )
 """A query at i sees the keys at `max(start, i - window) <= j < min(stop, i + 1)`.
 
-Logits are multiplied by `gain * sharpness`, and the range's log-sum-exp is divided by `sharpness` before ranges merge.
+Logits are multiplied by `gain * sharpness`. Ranges merge by their log-sum-exp over `sharpness`, plus `bias`.
 """
 
 HIDDEN = -1e30

@@ -265,9 +265,9 @@ class _Kernel:
         def join_splits(index: Lanes) -> None:
             whole = self.result_at(head, index, zero)
             repeat(self.field("splits") - 1, lambda split: join(whole, self.result_at(head, index, split + 1)))
-            sharpness = _field(self.field("table") + (ranges + index) * RANGE.itemsize, RANGE, "sharpness")
+            record = self.field("table") + (ranges + index) * RANGE.itemsize
             lse = whole + 4 * self.variant.value_dim
-            lse.store(lse.load(F32) / sharpness)
+            lse.store(lse.load(F32) / _field(record, RANGE, "sharpness") + _field(record, RANGE, "bias"))
 
         result = self.result_at(head, zero, zero)
         repeat(self.field("ranges"), join_splits)

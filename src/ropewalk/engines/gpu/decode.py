@@ -18,7 +18,7 @@ from ropewalk.engines.gpu.kernel import from_phase
 
 _HIDDEN = tl.constexpr(decoding.HIDDEN)
 _FIELDS = tl.constexpr(decoding.RANGE.itemsize // 8)
-_START, _STOP, _WINDOW, _KEY_ORIGIN, _QUERY_ORIGIN, _GAIN, _SHARPNESS = map(tl.constexpr, range(_FIELDS.value))
+_START, _STOP, _WINDOW, _KEY_ORIGIN, _QUERY_ORIGIN, _GAIN, _SHARPNESS, _BIAS = map(tl.constexpr, range(_FIELDS.value))
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,11 @@ def attend(
         result = partial + (((row * SPEC.heads + head) * SPEC.ranges + number) * splits + split) * (SPEC.value_dim + 2)
         sums = tl.where(valid, sums / total, float("nan"))
         tl.store(result + channel, sums, mask=(member < SPEC.group) & (channel < SPEC.value_dim))
-        tl.store(result + SPEC.value_dim, top[:, None] + tl.log(total), mask=member < SPEC.group)
+        tl.store(
+            result + SPEC.value_dim,
+            top[:, None] + tl.log(total) + sharpness * _real(record, _BIAS),
+            mask=member < SPEC.group,
+        )
         tl.store(result + SPEC.value_dim + 1, sharpness, mask=member < SPEC.group)
 
 
