@@ -7,7 +7,10 @@ import pytest
 
 gguf = pytest.importorskip("gguf")
 
-SHAPE = {"block_count": 4, "context_length": 131072, "embedding_length": 512, "attention.head_count": 4}
+SHAPE = {
+    "block_count": 4, "context_length": 131072, "embedding_length": 512, "attention.head_count": 4,
+    "rope.freq_base": 1e4,
+}  # fmt: skip
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 32768}
 
 

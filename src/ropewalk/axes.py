@@ -23,12 +23,20 @@ def mrope(sections: Sequence[int], interleaved: bool = False) -> tuple[int, ...]
     """
     sections = _sizes("sections", sections, MAX_HEAD_DIM // 2)
     if not flag("interleaved", interleaved):
-        return tuple(axis for axis, pairs in enumerate(sections) for _ in range(pairs))
-    count = len(sections)
-    axes = tuple(i % count if i < count * sections[i % count] else 0 for i in range(sum(sections)))
-    if max(axes) != count - 1:
+        return sum(((axis,) * pairs for axis, pairs in enumerate(sections)), ())
+    axes = take_turns(sections, sum(sections))
+    if max(axes) != len(sections) - 1:
         raise RopeError(f"sections {sections} leave the last axis no pair when interleaved")
     return axes
+
+
+def take_turns(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+    """Interleaved axes for `pairs` pairs. The first axis has all that the others leave, whatever its section says."""
+    axes, count = [0] * pairs, len(sections)
+    for axis, share in enumerate(sections):
+        turns = slice(axis, count * share, count)
+        axes[turns] = [axis] * len(axes[turns])
+    return tuple(axes)
 
 
 @dataclass(frozen=True, repr=False)

@@ -27,11 +27,11 @@ def packed_positions(cu_seqlens: Any, offsets: Any = None, *, cp_rank: int = 0, 
     array([0, 1, 6, 7, 0, 3])
     """
     framework, like = frameworks.of_positions(cu_seqlens, "cu_seqlens")
-    bounds = _integers("cu_seqlens", like)
+    bounds = host_integers("cu_seqlens", like)
     if bounds.ndim != 1 or not len(bounds) or bounds[0] != 0 or (np.diff(bounds) < 0).any():
         raise RopeError(f"cu_seqlens must be one row that starts at 0 and never falls, got {bounds}")
     lengths = np.diff(bounds)
-    starts = _integers("offsets", 0 if offsets is None else offsets)
+    starts = host_integers("offsets", 0 if offsets is None else offsets)
     if starts.shape not in ((), lengths.shape):
         raise RopeError(f"offsets has shape {starts.shape} for {len(lengths)} sequences: give one int, or one for each")
     starts = np.broadcast_to(starts, lengths.shape)
@@ -53,7 +53,8 @@ def packed_positions(cu_seqlens: Any, offsets: Any = None, *, cp_rank: int = 0, 
     return space.constant(space.fitted("positions", positions))
 
 
-def _integers(name: str, values: Any) -> np.ndarray:
+def host_integers(name: str, values: Any) -> np.ndarray:
+    """Integers of any framework as NumPy int64."""
     values = frameworks.of_positions(values, name)[1]
     if dtype_name(values.dtype) not in INTEGERS:
         raise ArrayTypeError(f"{name} must have an integer dtype, got {dtype_name(values.dtype)}")

@@ -1,7 +1,7 @@
 """`Rope`: one rotation, as an immutable value."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, InitVar, dataclass, fields, replace
 from functools import lru_cache, partial
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
@@ -23,6 +23,10 @@ MAX_FREQUENCY = 1e9
 """Radians per position. Fixed-point turns are exact up to here, and no real frequency comes near."""
 
 
+class _Rest(int):
+    """A `rotary_dim` that is the whole head. Unlike a small int, each is an object of its own."""
+
+
 @dataclass(frozen=True, repr=False)
 class Rope:
     """Rotary position embedding (arXiv 2104.09864): frozen, hashable, and exact at any position.
@@ -37,7 +41,7 @@ class Rope:
         axes: the position axis of each pair, as from `mrope` or `axial`.
         reverse: turn the other way.
         softmax_scale_factor: what the caller's attention must multiply its softmax scale by. No call applies it.
-        query_scaling: `(beta, original_length)` for `query_scale`. No call applies it.
+        query_scaling: `(beta, original_length)` or `("logn", original_length)`, for `query_scale`. No call applies it.
 
     >>> rope = Rope(head_dim=2)
     >>> rope(np.array([[[1.0, 0.0]]]), offset=1, layout="thd").round(4)
@@ -54,18 +58,24 @@ class Rope:
     axes: Sequence[int] | Axial | None = None
     reverse: bool = False
     softmax_scale_factor: float = 1.0
-    query_scaling: tuple[float, int] | None = None
+    query_scaling: tuple[float | Literal["logn"], int] | None = None
+    _rest: InitVar[int | None] = None
 
-    def __post_init__(self) -> None:
-        eagerly(self._build)
+    def __post_init__(self, _rest: int | None) -> None:
+        eagerly(self._build, _rest)
 
-    def _build(self) -> None:
+    def _build(self, rest: int | None) -> None:
+        # dataclasses.replace passes the old rope's width back in as both. One that was not chosen is worked out anew.
+        if self.rotary_dim is rest:
+            object.__setattr__(self, "rotary_dim", None)
         settle(self, head_dim=integer, base=positive, rotary_dim=integer, rotary_start=partial(integer, minimum=0))
         settle(self, pairing=check_pairing, axes=_check_axes, reverse=flag)
         settle(self, softmax_scale_factor=positive, query_scaling=_check_query_scaling)
         if self.rotary_dim is None:
             object.__setattr__(self, "rotary_dim", self.head_dim - self.rotary_start)
         check_slice(self.head_dim, self.rotary_dim, self.rotary_start)
+        if self.rotary_dim == self.head_dim:
+            vars(self).update(dict.fromkeys(("rotary_dim", "_rest"), _Rest(self.rotary_dim)))
         if self.scaling is not None and not (isinstance(self.scaling, Scaling) and isinstance(self.scaling, Hashable)):
             raise TypeError(
                 "scaling must be a scheme such as YaRN(...), or an instance of your own frozen dataclass that "
@@ -113,12 +123,15 @@ class Rope:
         return text.replace(f", rotary_dim={self.head_dim}", "") if self.rotary_dim == self.head_dim else text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **{field.name: getattr(self, field.name) for field in fields(self)}), ()
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        arguments["rotary_dim"] = int(self.rotary_dim)
+        return partial(type(self), **arguments), ()
 
     @property
     def ladder(self) -> Ladder:
         """The frequencies before scaling."""
-        return Ladder.of(self.base, self.axes.widths if isinstance(self.axes, Axial) else [self.rotary_dim])
+        widths = self.axes.widths if isinstance(self.axes, Axial) else [self.rotary_dim]
+        return Ladder.of(self.base, widths, self.axis_of_pair)
 
     @property
     def axis_of_pair(self) -> Sequence[int] | None:
@@ -156,7 +169,9 @@ class Rope:
         fixed: Rope = eagerly(self._fix, length)
         return fixed
 
-    def _fix(self, length: int) -> "Rope":
+    def _fix(self, length: Any) -> "Rope":
+        if getattr(length, "ndim", None) == 0:  # such as positions.max() + 1
+            length = length.item()
         length = integer("length", length, minimum=0)
         if self.scaling is None or self._plan is not None:
             return self
@@ -184,7 +199,7 @@ class Rope:
             arrays: the same tokens in each, with any head counts and strides.
             layout: the axis order: "bshd", "bhsd", "sbhd", "thd", or with heads flattened "bsd" or "td".
             positions: `[S]`, `[B, S]` (B may be 1) or `[T]`, integers or floats. With `axes` also `[axes, B, S]` or
-                `[axes, T]`; a lower rank means the same position on every axis.
+                `[axes, T]`; `[1, B, S]` or a lower rank means the same position on every axis.
             offset: instead of `positions`, the first of consecutive positions: an int or `[B]`. By default 0.
             scale: a multiplier on the whole output: one float, or one per array.
             out: where to write, one per array; the inputs themselves for in place. NumPy and PyTorch only.
@@ -250,7 +265,8 @@ class Rope:
     def query_scale(self, positions: Any) -> Any:
         """What the checkpoint asks each whole query to be multiplied by, in the shape of `positions`.
 
-        That is `1 + beta * ln(1 + floor(p / original_length))`, or ones without `query_scaling`.
+        That is `1 + beta * ln(1 + floor(p / original_length))`, or ones without `query_scaling`. Under "logn" it
+        is `max(1, ln(p + 1) / ln(original_length))`.
         """
         return query_scale(positions, *(self.query_scaling or (0.0, 1)))
 
@@ -298,13 +314,16 @@ def check_slice(head_dim: int, rotary_dim: int, rotary_start: int) -> None:
 def _check_axes(name: str, value: Any) -> tuple[int, ...] | Axial:
     if isinstance(value, Axial):
         return value
-    axes = each(name, value, partial(integer, minimum=0))
+    checked = type(value) is tuple and set(map(type, value)) == {int} and min(value) >= 0
+    axes: tuple[int, ...] = value if checked else each(name, value, partial(integer, minimum=0))
     if max(axes, default=0) >= MAX_AXES:
         raise RopeError(f"axes holds one axis index below {MAX_AXES} per pair, got {max(axes)}: use mrope(sections)")
     return axes
 
 
-def _check_query_scaling(name: str, value: Any) -> tuple[float, int]:
+def _check_query_scaling(name: str, value: Any) -> tuple[float | str, int]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be (beta, original_length), got {value!r}")
+    if isinstance(value[0], str) and value[0] == "logn":
+        return "logn", integer(f"{name}'s original_length", value[1], minimum=2)
     return finite(f"{name}'s beta", value[0]), integer(f"{name}'s original_length", value[1])

@@ -1,8 +1,9 @@
 """The schemes that stretch RoPE. Each gives one frequency per channel pair and one amplitude."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -28,13 +29,15 @@ class Ladder:
     """The rotated width d, in channels."""
     inv_freq: Floats
     """base ** (-2 i / d), in radians per position."""
+    axis: NDArray[np.int64] | None = None
+    """The position axis that each pair follows; None without axes."""
 
     @classmethod
-    def of(cls, base: float, widths: Sequence[int]) -> "Ladder":
+    def of(cls, base: float, widths: Sequence[int], axes: Sequence[int] | None = None) -> "Ladder":
         """One run of frequencies for each width."""
         pair = np.concatenate([np.arange(width // 2, dtype=np.float64) for width in widths])
         width = np.concatenate([np.full(width // 2, float(width)) for width in widths])
-        return cls(base, pair, width, base ** (-2 * pair / width))
+        return cls(base, pair, width, base ** (-2 * pair / width), None if axes is None else np.array(axes))
 
 
 class Scaling:
@@ -130,7 +133,24 @@ def _per_pair(name: str, values: Sequence[float], ladder: Ladder) -> Floats:
     return np.array(values, dtype=np.float64)
 
 
-_positives = partial(each, check=positive)
+def _constants(name: str, values: Any, check: Callable[[str, Any], float]) -> tuple[float, ...]:
+    """One number per pair. An array that is being learned is refused, as its copy would get no gradient."""
+    torch, jax, mlx = map(sys.modules.get, ("torch", "jax", "mlx.core"))
+    if (
+        (torch and getattr(values, "requires_grad", False) and torch.is_grad_enabled())
+        or (jax and isinstance(values, jax.core.Tracer))
+        or (mlx and isinstance(values, mlx.array))  # MLX does not say whether it is tracing one
+    ):
+        raise RopeError(
+            f"a scheme copies {name} as constants, so no gradient would reach that array: learn frequencies with "
+            "rw.rotate(x, angles=positions[:, None] * inv_freq, layout=...), or pass its tolist() to freeze them"
+        )
+    if type(values) is tuple and set(map(type, values)) == {float} and min(values) > 0 and sum(values) < math.inf:
+        return values  # already checked, as when a rope is built again for each layer or length
+    return each(name, values, check)
+
+
+_positives = partial(_constants, check=positive)
 
 
 class _Builtin(Scaling):
@@ -278,7 +298,7 @@ class Custom(_Builtin):
     amplitude: float = 1.0
 
     def __post_init__(self) -> None:
-        settle(self, inv_freq=partial(each, check=finite), amplitude=positive)
+        settle(self, inv_freq=partial(_constants, check=finite), amplitude=positive)
 
     def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
         return _per_pair("inv_freq", self.inv_freq, ladder), self.amplitude
@@ -299,16 +319,90 @@ class PerPair(_Builtin):
 
 
 @dataclass(frozen=True, repr=False)
+class RIFLEx(_Builtin):
+    """RIFLEx (arXiv 2502.15894): pair number `k`, counted from 1, slows to 0.9 of a turn in `length` positions.
+
+    It is meant for a video's time axis, inside `PerAxis`, with `length` in latent frames. A slower pair is kept.
+    """
+
+    k: int
+    length: int
+
+    def __post_init__(self) -> None:
+        settle(self, k=integer, length=integer)
+
+    def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
+        if ladder.axis is not None and ladder.axis.any():
+            raise RopeError("RIFLEx is for the time axis alone: use PerAxis([RIFLEx(...), None, None])")
+        if self.k > len(ladder.pair):
+            raise RopeError(f"RIFLEx has k={self.k}, but its axis has only {len(ladder.pair)} pairs")
+        inv_freq = ladder.inv_freq.copy()
+        inv_freq[self.k - 1] = min(inv_freq[self.k - 1], 0.9 * 2 * math.pi / self.length)
+        return inv_freq, 1.0
+
+
+@dataclass(frozen=True, repr=False)
+class PerAxis(_Builtin):
+    """A scheme for each position axis, or None to leave that axis alone.
+
+    A rope has one amplitude, so if the schemes' amplitudes differ, `amplitude` must say which holds.
+
+    >>> PerAxis([Linear(2), None, None])
+    PerAxis(schemes=(Linear(factor=2.0), None, None))
+    """
+
+    schemes: Sequence[Scaling | None]
+    amplitude: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.schemes, list | tuple):
+            raise TypeError(f"PerAxis takes a list with one scheme or None per axis, got {type(self.schemes).__name__}")
+        settle(self, schemes=partial(each, check=_axis_scheme), amplitude=positive)
+
+    def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
+        count = 0 if ladder.axis is None else int(ladder.axis.max()) + 1
+        if len(self.schemes) != count or not count:
+            raise RopeError(f"PerAxis has {len(self.schemes)} schemes, but the rope has {count} position axes")
+        inv_freq, amplitudes = ladder.inv_freq.copy(), set()
+        for axis, scheme in enumerate(self.schemes):
+            own, amplitude = ladder.axis == axis, 1.0
+            if scheme is not None:
+                arrays = {name: getattr(ladder, name)[own] for name in ("pair", "width", "inv_freq")}
+                inv_freq[own], amplitude = scheme.stretch(replace(ladder, axis=None, **arrays))
+            amplitudes.add(amplitude)
+        if self.amplitude is None and len(amplitudes) > 1:
+            raise RopeError(
+                f"the axes' schemes have the amplitudes {sorted(amplitudes)}, and a rope has only one: "
+                "choose it with PerAxis(..., amplitude=)"
+            )
+        return inv_freq, self.amplitude or amplitudes.pop()
+
+
+def _axis_scheme(name: str, scheme: Any) -> Scaling | None:
+    if scheme is not None and not isinstance(scheme, Scaling):
+        raise TypeError(f"{name} must be a scheme or None, got {type(scheme).__name__}")
+    if scheme is not None and scheme.depends_on_length:
+        raise RopeError(f"{name} depends on length, and each axis has its own: give that scheme's at_length(n)")
+    return scheme
+
+
+@dataclass(frozen=True, repr=False)
 class DynamicNTK(_Builtin):
-    """NTK scaling whose `alpha` grows once the sequence passes `original_length`. Depends on length."""
+    """NTK scaling whose `alpha` grows once the sequence passes `original_length`. Depends on length.
+
+    With `stepped`, the length is first rounded up to `original_length` times a power of two, as in the first Qwen.
+    """
 
     factor: float
     original_length: int
+    stepped: bool = False
 
     def __post_init__(self) -> None:
-        settle(self, factor=positive, original_length=integer)
+        settle(self, factor=positive, original_length=integer, stepped=flag)
 
     def at_length(self, length: int) -> NTK | None:
+        if self.stepped:
+            length = self.original_length << (max(length - 1, 0) // self.original_length).bit_length()
         excess = length / self.original_length - 1
         return NTK(1 + self.factor * excess) if excess > 0 else None
 

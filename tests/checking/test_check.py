@@ -150,7 +150,7 @@ def test_each_fault_is_named_alone(name, kind):
     ids=", ".join,
 )
 def test_combined_faults_are_all_named(kinds):
-    rope = replace(OSS, head_dim=96)
+    rope = replace(OSS, head_dim=96, rotary_dim=64)
     wrong, hooks = rope, {}
     for kind in kinds:
         wrong, hooks = plant(kind, wrong, hooks)

@@ -1,9 +1,11 @@
 """`packed_positions` and `permute_weights`."""
 
 import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ropewalk as rw
@@ -64,3 +66,17 @@ def test_scores_are_unchanged(pairing, to):
 def test_bad_weights():
     with pytest.raises(rw.RopeError, match="whole heads"):
         rw.permute_weights(np.zeros((12, 16)), rw.Rope(8), to="half")
+
+
+def test_a_rope_of_the_whole_head_stays_so_under_replace():
+    assert replace(rw.Rope(64), head_dim=128) == replace(rw.Rope(64, rotary_dim=64), head_dim=128) == rw.Rope(128)
+    assert replace(rw.Rope(64), head_dim=128, rotary_dim=64) == rw.Rope(128, rotary_dim=rw.Rope(64).rotary_dim)
+    assert replace(rw.Rope(64, rotary_dim=32), head_dim=128).rotary_dim == 32
+    rope = rw.Rope(8)
+    cut = torch.compile(lambda x: x[: rope.rotary_dim // 2] + x[rope.rotary_dim], fullgraph=True, backend="eager")
+    assert cut(torch.arange(9)).tolist() == [8, 9, 10, 11]
+
+
+def test_a_length_may_be_an_array(backend):
+    rope = rw.Rope(8, scaling=rw.DynamicNTK(2, 4))
+    assert rope.at_length(backend.put([3, 9]).max() + 1) == rope.at_length(10)

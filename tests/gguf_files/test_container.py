@@ -90,7 +90,7 @@ def array(kind, count):
     ("data", "message"),
     [
         (b"", "empty"),
-        (b"<html>", "not a GGUF"),
+        (b"<html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"GGUF" + struct.pack("<I", 99) + bytes(16), "version 99"),
         (header(keys=0), "general.architecture"),

@@ -25,7 +25,7 @@ def file(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "keys", "rope"),
     [
-        ("llama", {}, rw.Rope(128, pairing="interleaved")),
+        ("llama", {"rope.freq_base": None}, rw.Rope(128, pairing="interleaved")),
         ("qwen3", {"attention.key_length": 64, "rope.freq_base": 1e6}, rw.Rope(64, 1e6)),
         ("gptneox", {"rope.dimension_count": 32}, rw.Rope(128, rotary_dim=32)),
         ("qwen2", {"rope.scaling.factor": 2.0}, rw.Rope(128, scaling=rw.Linear(2))),
@@ -33,7 +33,6 @@ def file(tmp_path):
         ("qwen2", {"rope.scaling.factor": 0.0}, rw.Rope(128)),
         ("qwen2", {"rope.scaling.factor": 2.0, "rope.scaling.type": "none"}, rw.Rope(128)),
         ("qwen2", {**YARN, "rope.scaling.type": "YaRN"}, rw.Rope(128, scaling=rw.YaRN(4, 32768))),
-        ("qwen2", {**YARN, "rope.scaling.original_context_length": None}, rw.Rope(128, scaling=rw.YaRN(4, 131072))),
         ("grok", YARN, rw.Rope(128, scaling=rw.YaRN(4, 32768, beta_fast=8))),
         ("hunyuan_vl", {"rope.scaling.alpha": 1000.0}, rw.Rope(128, scaling=rw.NTK(1000))),
         ("qwen2vl", {"rope.dimension_sections": [16, 24, 24, 0]}, rw.Rope(128, axes=rw.mrope([16, 24, 24]))),
@@ -159,9 +158,9 @@ def test_step35_halves_its_full_layers(file):
 
 
 def test_origins_and_lengths(file):
-    (group,) = read(file("qwen2", YARN), reverse=True).groups
+    (group,) = read(file("phi2", {**YARN, "rope.freq_base": None}), reverse=True).groups
     assert (group.trained_length, group.extended_length) == (32768, 131072)
-    assert group.origins["factor"] == (4, "qwen2.rope.scaling.factor")
+    assert group.origins["factor"] == (4, "phi2.rope.scaling.factor")
     assert group.origins["base"] == (10000, "llama.cpp's default")
     assert group.origins["reverse"] == (True, "override")
 
@@ -197,6 +196,19 @@ def test_overrides(file):
         ("phi3", {"rope.scaling.type": "longrope"}, {}, "rope_factors_long"),
         ("phi3", PHI, {"rope_factors_long": [4] * 48}, "rope_factors_short"),
         ("qwen2", {**YARN, "rope.scaling.yarn_attn_factor": 1.0}, {}, "ambiguous"),
+        ("qwen2", {**YARN, "rope.scaling.original_context_length": None}, {}, "before or after YaRN"),
+        ("qwen3", {"rope.freq_base": None}, {}, "no qwen3.rope.freq_base.*pass base="),
+        ("gemma3n", {"rope.freq_base": None, **WINDOW}, {}, "no gemma3n.rope.freq_base.*config.json$"),
+        ("novel", {"rope.freq_base": None}, {}, "may not use RoPE.*base= and pairing="),
+        ("novel", WINDOW, {}, "sliding layers rotate: read the config.json$"),
+        ("novel", {"attention.max_alibi_bias": 8.0}, {}, "does not use RoPE"),
+        ("llama", {"attention.max_alibi_bias": 8.0}, {}, "ALiBi"),
+        ("llama", {"attention.rope_theta": 5e5}, {}, "attention.rope_theta.*may bear on positions"),
+        ("gemma4", {"attention.sliding_window_pattern": [True, False] * 2}, {}, "lacks the tensor rope_freqs"),
+        ("phi3", PHI, {}, "lacks the tensor rope_factors_long"),
+        ("llama4", {"no_rope_interval": 2}, {}, "no_rope_interval"),
+        ("gemma3", {"rope.local.freq_base": 1e4, "rope.freq_base_swa": 2e4}, {}, "local.freq_base.*disagrees"),
+        ("laguna", {"rope.swa.scaling.factor": 2.0}, {}, "swa.scaling.factor"),
         ("qwen2vl", {}, {}, "dimension_sections"),
         ("qwen2vl", {"rope.section_order": "zyxt"}, {}, "axes="),
     ],

@@ -197,7 +197,7 @@ def test_no_difference_is_claimed_where_there_is_none(source):
         ({"head_dim": 64}, "no model_type.*pairing="),
         (config("lama"), "'lama'.*'llama'.*pairing="),
         (config("gpt2"), "does not use RoPE"),
-        (config("pixtral"), "not a text model"),
+        (config("sam3_vit_model"), "not a text model"),
         (config("nemotron_h", rope_theta=1e4), "does not use RoPE: nemotron_h attention never rotates"),
         (config("falcon", alibi=True), "alibi is True"),
         (config("gemma3_text", num_hidden_layers=6), "load_layers"),
@@ -260,7 +260,8 @@ def test_overrides_fill_in_and_replace():
     ("source", "message"),
     [
         ({"num_hidden_layers": 2}, "head_dim="),
-        ({"head_dim": 64}, "num_hidden_layers"),
+        ({"head_dim": 64}, "may not use RoPE.*base="),
+        ({"head_dim": 64, "rope_theta": 1e4}, "num_hidden_layers"),
         (config("novel", rope_embedding_base=1e6), "rope_embedding_base.*base="),
         (config("novel", rope_local_base_freq=1e4), "no layer_types"),
     ],

@@ -78,10 +78,11 @@ def test_layers_that_do_not_rotate(run):
 
 
 def test_an_unknown_family_is_told_the_option(run):
-    status, _, err = run({"model_type": "novel"})
+    assert "pass --base and --head-dim and --pairing" in run({"model_type": "novel"})[2]
+    status, _, err = run({"model_type": "novel", "head_dim": 8, "rope_theta": 1e4})
     assert status == 2
     assert "--pairing half" in err
-    assert "32 of 32" in run({"model_type": "novel"}, "--pairing", "half", "--head-dim", 32)[1]
+    assert "32 of 32" in run({"model_type": "novel"}, "--pairing", "half", "--head-dim", 32, "--base", 1e4)[1]
 
 
 @pytest.mark.parametrize("config", [DEEPSEEK, GEMMA, PHI])
@@ -98,9 +99,26 @@ def test_a_plot_that_cannot_be_written_changes_nothing(run, tmp_path, name, caus
     assert [json.loads(path.read_text()) for path in tmp_path.iterdir()] == [GEMMA]
 
 
+def test_a_plot_replaces_a_file_only_by_force(run, tmp_path):
+    (plot := tmp_path / "plot.svg").write_text("mine")
+    assert "--force" in run(GEMMA, "--plot", plot)[2]
+    assert plot.read_text() == "mine"
+    assert run(GEMMA, "--plot", plot, "--force")[0] == 0
+    assert "<svg" in plot.read_text()
+
+
+def test_a_tower_and_its_inert_keys(run):
+    config = {"model_type": "mistral3", "vision_config": {"model_type": "pixtral", "use_rope": True}, "text_config": {}}
+    out = run(config, "--part", "vision")[1]
+    assert all(fact in out for fact in ("own ladder", "row, column", "vision_config.use_rope: it agrees"))
+    report = json.loads(run(config, "--part", "vision", "--json")[1])
+    assert list(report["inert_keys"]) == ["vision_config.use_rope"]
+    assert eval(report["groups"][0]["repr"], vars(rw)) == rw.load(config, part="vision")
+
+
 def test_a_configs_strings_stay_text(run, tmp_path):
     odd = "[bold]x[/] \x1b[31m :smile: $\\frac$ \ud800"
-    config = {"model_type": odd, "head_dim": 8, "layer_types": [odd], "rope_note": odd}
+    config = {"model_type": odd, "head_dim": 8, "layer_types": [odd], "rope_theta": 1e4, f"vision_rope_{odd}": odd}
     for status, out, err in (run(config), run(config, "--pairing", "half", "--plot", tmp_path / "plot.png")):
         assert "[bold]x[/] \\x1b[31m :smile:" in (err if status else out)
         assert "\x1b" not in out + err

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
 
 import ropewalk as rw
 
@@ -63,6 +62,9 @@ def test_every_kind_of_source(save):
         (TEXT[:-9], "not valid JSON.*line"),
         ("", "it is empty"),
         (b"\x89PNG\xff\xfe", "not valid JSON"),
+        ("\n<!DOCTYPE html><html>", "web page"),
+        ("[" + "0," * 10**6 + "0]", "limit of 1000000 values"),
+        (TEXT.replace('"factor": 4', '"factor": 4, "factor": 2'), "factor twice"),
         ("[1, 2]", "JSON list"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
         (TEXT[:-1] + ', "rope_scaling": null}', "rope_scaling twice"),
@@ -84,31 +86,14 @@ def test_a_bad_file_gets_one_line_with_the_cause(save, content, message):
 
 def test_missing_paths_are_not_taken_for_hub_ids(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: pytest.fail("went to the hub"))
+    monkeypatch.setattr(
+        huggingface_hub, "get_hf_file_metadata", lambda *args, **options: pytest.fail("went to the hub")
+    )
     for source in ("config.json", "model/config.json", "model/x.gguf", "./model", "a/b/c", tmp_path / "x", "x" * 5000):
         with pytest.raises(rw.RopeError, match="no file or folder"):
             rw.load(source)
     with pytest.raises(rw.RopeError, match=r"no config\.json in the folder"):
         rw.load(tmp_path)
-
-
-def test_a_hub_id_fetches_the_config_alone(save, monkeypatch):
-    asked = []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: asked.append(args) or str(save(TEXT)))
-    assert rw.load_layers("Qwen/Qwen3-0.6B") == LAYERS
-    assert asked == [("Qwen/Qwen3-0.6B", "config.json")]
-
-
-@pytest.mark.parametrize(
-    ("error", "message"), [(LocalEntryNotFoundError("a\nb"), "cannot be reached"), (RuntimeError("a\nb"), r"\(a b\)")]
-)
-def test_a_failing_hub_gets_one_line(monkeypatch, error, message):
-    def fail(*args):
-        raise error
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
-    with pytest.raises(rw.RopeError, match=f"owner/name is not a local path.*{message}"):
-        rw.load("owner/name")
 
 
 def test_wrong_types_of_source():

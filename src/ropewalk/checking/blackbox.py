@@ -31,6 +31,10 @@ class BlackBox:
     fn: Rotation
     head_dim: int
     framework: Framework = "numpy"
+    axes: int = 0
+    """If not 0, `fn` takes `[axes, tokens]` positions."""
+    moving: int | None = None
+    """The one axis that gets the positions while the others stay at 0. None is all of them."""
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -47,6 +51,8 @@ class BlackBox:
         where = np.array(positions, dtype=np.int64)
         x = np.tile(heads.astype(np.float32), (len(where), 1, 1))
         shape = x.shape
+        if self.axes:
+            where = np.outer([self.moving in (None, axis) for axis in range(self.axes)], where)
         with np.errstate(all="ignore"):
             result = _to_numpy(self.fn(convert(x), convert(where)))
         if result.shape != shape:

@@ -4,21 +4,26 @@ from dataclasses import replace
 
 import numpy as np
 
+from ropewalk.checking.axes import axis_faults, followed_axes, with_ladders_of
 from ropewalk.checking.blackbox import Framework, Rotation
 from ropewalk.checking.drift import position_faults, sample
-from ropewalk.checking.frequencies import explain
-from ropewalk.checking.probe import Ints, NotARotation, Probe, pairs_of, probe
+from ropewalk.checking.frequencies import FLOAT32_FORMULA, explain
+from ropewalk.checking.probe import Ints, NotARotation, Probe, pairs_of, probe, wrap
 from ropewalk.checking.result import CheckResult, Fault
-from ropewalk.errors import RopeError, integer
+from ropewalk.errors import RopeError, flag, integer
 from ropewalk.rope import Pairing, Rope
-from ropewalk.scaling import Floats
+from ropewalk.scaling import Floats, Linear, Proportional
 
 DEFAULT_LENGTH = 2**18
 MAX_LENGTH = 2**24
 """Past this, float32 cannot hold a position, so no ordinary implementation could pass."""
+SHORTEST_TABLE = 512
+"""A function that raises sooner is taken to be broken, rather than to have reached the end of its table."""
 
 
-def check(fn: Rotation, rope: Rope, *, framework: Framework = "numpy", length: int | None = None) -> CheckResult:
+def check(
+    fn: Rotation, rope: Rope, *, framework: Framework = "numpy", length: int | None = None, axes: bool = False
+) -> CheckResult:
     """Find out, by calling it, whether `fn` rotates as `rope` does, and if not what it gets wrong.
 
     Float32 angles pass, and so does a fixed reordering of the output's channels, which leaves scores unchanged.
@@ -29,7 +34,8 @@ def check(fn: Rotation, rope: Rope, *, framework: Framework = "numpy", length: i
         rope: what it should do. If that depends on length, `fn` must take the length as its largest position plus 1.
         framework: whose arrays `fn` gets: "numpy", "torch", "jax" or "mlx".
         length: `fn` must be right at all positions below this. By default 262144, or the length that `rope` is
-            scaled to if greater; a `fn` that raises past the end of its table is then checked up to there.
+            scaled to if greater; a `fn` that raises past a table of at least 512 is then checked up to there.
+        axes: give `fn` positions of shape `[axes, tokens]`, and check which axis each pair follows.
 
     >>> rope = Rope(head_dim=64, base=500000)
     >>> check(lambda x, positions: Rope(head_dim=64)(x, positions=positions, layout="thd"), rope)
@@ -39,10 +45,13 @@ def check(fn: Rotation, rope: Rope, *, framework: Framework = "numpy", length: i
         raise TypeError(f"rope must be a Rope, got {type(rope).__name__}")
     if length is not None and integer("length", length, minimum=2) > MAX_LENGTH:
         raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}, where float32 stops holding positions")
+    if flag("axes", axes) and rope.axis_of_pair is None:
+        raise RopeError("axes=True needs a rope with axes, as from rw.mrope or rw.axial")
+    count = max(rope.axis_of_pair or [0]) + 1 if axes else 0
     results = []
     for tokens in _lengths(rope, length):
         try:
-            found = probe(fn, rope.head_dim, length=tokens, framework=framework)
+            found = probe(fn, rope.head_dim, length=tokens, framework=framework, axes=count)
             result = _judge(found, rope.at_length(found.length), tokens, must_reach=length is not None)
         except NotARotation as error:
             return CheckResult((Fault(*error.args),))
@@ -68,14 +77,26 @@ def _lengths(rope: Rope, length: int | None) -> list[int]:
 
 def _judge(found: Probe, rope: Rope, asked: int, must_reach: bool) -> CheckResult:
     found = _aligned(found, rope)
-    faults = _rotation_faults(found, rope) + position_faults(found)
+    faults, expected = [], rope
+    if found.box.axes and found.pairs.size:
+        followed = followed_axes(found)
+        faults, expected = axis_faults(followed, rope), with_ladders_of(followed, rope)
+    stride = _stride(found, expected)
+    if stride != 1:
+        faults.append(Fault("positions scaled", f"each is multiplied by {stride:.6g}"))
+    unscaled = replace(found, velocity=_velocity(expected)) if stride != 1 else found
+    faults += _rotation_faults(unscaled, expected) + position_faults(found)
     notes = ["the output's channels are reordered, which is harmless if queries and keys agree"] * found.reordered
+    if rope.axes is not None and not found.box.axes:
+        notes.append("the axes were not checked: pass axes=True")
     if found.length < asked and found.raised is None:
         faults.append(Fault("not finite", f"the output holds NaN or infinity from token {found.length} on"))
     elif found.length < asked:
         detail = f"fn raises {type(found.raised).__name__} from token {found.length} on"
         if must_reach:
             faults.append(Fault("too short", detail))
+        elif found.length < SHORTEST_TABLE:
+            faults.append(Fault("too short", f"{detail}; if its table is meant to end there, pass length="))
         else:
             notes.append(detail)
     error = None if faults else _largest_error(found, rope)
@@ -84,6 +105,23 @@ def _judge(found: Probe, rope: Rope, asked: int, must_reach: bool) -> CheckResul
 
 def _velocity(rope: Rope) -> Floats:
     return -rope.inv_freq if rope.reverse else rope.inv_freq
+
+
+def _stride(found: Probe, rope: Rope) -> float:
+    """What the function multiplies its positions by, if that explains its frequencies. Otherwise 1."""
+    wanted = _velocity(rope)
+    if len(wanted) != len(found.velocity) or (turning := wanted != 0).sum() < 3:
+        return 1
+    stride = float(np.median(found.velocity[turning] / wanted[turning]))
+    # Where a scheme already divides every frequency, or could, a slower pace is named as its factor.
+    uniform = isinstance(rope.scaling, Linear | Proportional | None)
+    if stride <= 0 or abs(stride - 1) < 1e-2 or (uniform and stride <= getattr(rope.scaling, "factor", 1) * 1.01):
+        return 1
+    for tidy in (float(f"{stride:.{digits}g}") for digits in range(1, 8)):
+        slack = FLOAT32_FORMULA * np.abs(tidy * wanted) + found.uncertainty
+        if (np.abs(wrap(tidy * wanted - found.velocity)) <= slack).all():
+            return tidy
+    return 1
 
 
 def _pairs(rope: Rope, pairing: Pairing | None = None) -> Ints:

@@ -98,18 +98,19 @@ class Probe(Wiring):
         )  # fmt: skip
 
 
-def probe(fn: Rotation, head_dim: int, *, length: int = 256, framework: Framework = "numpy") -> Probe:
+def probe(fn: Rotation, head_dim: int, *, length: int = 256, framework: Framework = "numpy", axes: int = 0) -> Probe:
     """Measure `fn(x, positions)`, which rotates float32 `[tokens, heads, head_dim]` at `[tokens]` integer positions.
 
     `fn` must take any number of tokens and heads. No position reaches `length`, and each call that measures an angle
     includes `length - 1`, so a function that infers the sequence length sees `length`. The `uncertainty` of each
-    frequency falls with `length`. Raises `NotARotation` if `fn` is not a rotation of channel pairs.
+    frequency falls with `length`. Raises `NotARotation` if `fn` is not a rotation of channel pairs. With `axes`,
+    it gets that many equal rows of positions.
 
     >>> found = probe(lambda x, p: Rope(8, rotary_dim=4)(x, positions=p, layout="thd"), head_dim=8)
     >>> found.pairing, found.rotary_dim, found.inv_freq.round(6).tolist()
     ('half', 4, [1.0, 0.01])
     """
-    box = BlackBox(fn, integer("head_dim", head_dim), framework)
+    box = BlackBox(fn, integer("head_dim", head_dim), framework, axes)
     length, raised = box.reach(integer("length", length, minimum=2))
     if length == 0:
         raise NotARotation("not finite", "the output holds NaN or infinity from the first tokens on")

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from enum import StrEnum
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ropewalk.axes import Axial
 from ropewalk.cli.output import console, plain
 from ropewalk.cli.wavelengths import bands, draw, stretched
 from ropewalk.errors import RopeError
@@ -18,7 +20,8 @@ from ropewalk.readers.keys import show
 from ropewalk.readers.reading import spans
 from ropewalk.rope import Rope
 
-_KEYWORD = re.compile(r'\b(pass|or) (pairing|head_dim|base)=(?:"?(\w+)"?)?')
+_MAX_GROUPS, _MAX_INERT = 24, 40
+_KEYWORD = re.compile(r'\b(pass|or|and) (pairing|head_dim|base)=(?:"?(\w+)"?)?')
 
 
 class Pairing(StrEnum):
@@ -32,19 +35,24 @@ def inspect(
     source: Annotated[str, typer.Argument(help="A config.json, its folder, a .gguf file or a hub id.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in full precision.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the wavelengths to a .png, .svg or .pdf file.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the --plot file if it exists.")] = False,
+    part: Annotated[str | None, typer.Option(help="Another part than the text model, such as vision.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    subfolder: Annotated[str | None, typer.Option(help="A folder inside the model's.")] = None,
     pairing: Annotated[Pairing | None, typer.Option(help="For a family that is not known.")] = None,
     head_dim: Annotated[int | None, typer.Option(help="Use this head size.")] = None,
     base: Annotated[float | None, typer.Option(help="Use this base.")] = None,
 ) -> None:
     """Explain a checkpoint's RoPE: what each layer does, and where each value came from."""
+    overrides = {"pairing": pairing and pairing.value, "head_dim": head_dim, "base": base}
     try:
-        reading = read(source, pairing=pairing and pairing.value, head_dim=head_dim, base=base)
+        reading = read(source, part=part, revision=revision, subfolder=subfolder, **overrides)
     except RopeError as error:
         raise RopeError(_KEYWORD.sub(_as_option, str(error))) from error
     if plot is not None:
-        draw(reading, plot)
+        draw(reading, plot, force)
     if as_json:
-        print(json.dumps(_report(source, reading), indent=2, default=lambda value: value.tolist()))
+        print(json.dumps(_report(source, reading), indent=2, default=_as_json))
     elif reading.why_no_rope:
         print(plain(reading.why_no_rope))
     else:
@@ -56,6 +64,11 @@ def _as_option(remedy: re.Match[str]) -> str:
     return f"{remedy[1]} --{remedy[2].replace('_', '-')} {remedy[3] or ''}".rstrip()
 
 
+def _as_json(value: Any) -> Any:
+    """An array as a list, and a scheme inside another as its repr."""
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
 def _report(source: str, reading: Reading) -> dict[str, Any]:
     return {
         "source": source,
@@ -63,6 +76,7 @@ def _report(source: str, reading: Reading) -> dict[str, Any]:
         "layer_count": len(reading.layers) if reading.counted else None,
         "groups": [_group_report(group) for group in reading.groups],
         "notes": reading.notes,
+        "inert_keys": dict(reading.inert),
         "transformers_differences": reading.differences,
     }
 
@@ -99,14 +113,15 @@ def _print(source: str, reading: Reading) -> None:
         # Rich's tables would break a long key in the middle, where nobody can search for it.
         cells = [[plain(cell) for cell in row] for row in rows]
         widths = [*(max(map(len, column)) for column in list(zip(*cells, strict=True))[:-1]), 0]
-        out.print(Text(f"\n{plain(title)}", style=style), soft_wrap=True)
+        parts = [(f"\n{plain(title)}", style)]
         for row in cells:
-            parts = zip(row, widths, ("cyan", "", "dim"), strict=False)
-            out.print(Text.assemble(*((f"  {cell:{width or 1}}", look) for cell, width, look in parts)), soft_wrap=True)
+            columns = zip(row, widths, ("cyan", "", "dim"), strict=False)
+            parts += [("\n", ""), *((f"  {cell:{width or 1}}", look) for cell, width, look in columns)]
+        out.print(Text.assemble(*parts), soft_wrap=True)
 
     count = f", {len(reading.layers)} layers" if reading.counted else ""
     out.print(Text(plain(f"{source}: {reading.model_type or 'no model type'}{count}"), style="bold"), soft_wrap=True)
-    for group in reading.groups:
+    for group in reading.groups[:_MAX_GROUPS]:
         title = f"Layers {spans(group.layers, limit=12)}" + (f" ({group.kind[:60]})" if group.kind else "")
         if group.rope is None:
             reason = group.origins.get("rotates")
@@ -115,7 +130,12 @@ def _print(source: str, reading: Reading) -> None:
         section(title if reading.counted else "All layers", list(_facts(group, group.rope)))
         sources = [(name, _short(value), where) for name, (value, where) in group.origins.items()]
         section("  Where the values came from", sources, style="italic")
-    for title, lines in (("Notes", reading.notes), ("Read differently by transformers", reading.differences)):
+    if len(reading.groups) > _MAX_GROUPS:
+        section(f"{len(reading.groups) - _MAX_GROUPS} more groups of layers, which --json lists", [])
+    inert = [f"{key[:200]}: {reason}" for key, reason in islice(reading.inert.items(), _MAX_INERT)]
+    inert += [f"and {len(reading.inert) - _MAX_INERT} more, which --json lists"] * (len(reading.inert) > _MAX_INERT)
+    lists = {"Notes": reading.notes, "Inert keys": inert, "Read differently by transformers": reading.differences}
+    for title, lines in lists.items():
         if lines:
             section(title, [("-", line) for line in lines])
 
@@ -140,7 +160,11 @@ def _facts(group: Group, rope: Rope) -> Iterator[tuple[str, str]]:
     yield "pairing", f"{rope.pairing} (channel {rope.rotary_start} with {partner}){turning}"
     if axes := rope.axis_of_pair:
         counts = ", ".join(str(list(axes).count(axis)) for axis in range(max(axes) + 1))
-        yield "axes", f"{counts} pairs per position axis, {'in runs' if list(axes) == sorted(axes) else 'interleaved'}"
+        order = "in runs" if list(axes) == sorted(axes) else "interleaved"
+        yield (
+            "axes",
+            f"{counts} pairs per position axis, {order}" + ", each with its own ladder" * isinstance(rope.axes, Axial),
+        )
     extended = f", extended to {group.extended_length:,}" if group.extended_length else ""
     yield "length", f"trained to {group.trained_length:,}{extended}" if group.trained_length else "not stated"
 
@@ -151,6 +175,8 @@ def _facts(group: Group, rope: Rope) -> Iterator[tuple[str, str]]:
         parts = "; ".join(f"{spans(pairs)} {name}" for name, pairs in bands(group, fixed).items() if pairs)
         yield "pairs", parts + (f" (at length {length:,})" if length else "")
     besides = [f"multiply the softmax scale by {rope.softmax_scale_factor:.7g}"] * (rope.softmax_scale_factor != 1)
-    if rope.query_scaling:
+    if rope.query_scaling and rope.query_scaling[0] == "logn":
+        besides.append(f"multiply each query by max(1, ln(position + 1) / ln({rope.query_scaling[1]}))")
+    elif rope.query_scaling:
         besides.append("multiply each query by 1 + {:g} ln(1 + floor(position / {}))".format(*rope.query_scaling))
     yield "attention must", "; ".join(besides) or "apply nothing besides"

@@ -47,7 +47,7 @@ def bands(group: Group, rope: Rope) -> dict[str, list[int]]:
     return {name: np.flatnonzero(mask).tolist() for name, mask in masks.items()}
 
 
-def draw(reading: Reading, path: Path) -> None:
+def draw(reading: Reading, path: Path, force: bool = False) -> None:
     """Chart each pair's wavelength before and after scaling, with a panel for each distinct rope."""
     if reading.why_no_rope:
         raise RopeError(f"there is nothing to plot: {reading.why_no_rope}")
@@ -59,6 +59,8 @@ def draw(reading: Reading, path: Path) -> None:
     columns = min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
     with figure(path, 2 + 5.5 * columns, 0.4 + 4.4 * rows) as drawing:
+        if path.exists() and not force:
+            raise RopeError(f"{path} exists: pass --force to replace it")
         first = None
         for number, groups in enumerate(panels):
             axes = drawing.add_subplot(rows, columns, number + 1, sharey=first)

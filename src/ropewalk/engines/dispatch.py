@@ -116,12 +116,21 @@ def table(kind: str, plan: Plan, positions: Any, dtype: Any) -> tuple[Any, ...]:
     return framework.table(kind, plan, positions, dtype)
 
 
-def query_scale(positions: Any, beta: float, original_length: int) -> Any:
-    """Llama 4's factor on the queries."""
+def query_scale(positions: Any, beta: float | str, original_length: int) -> Any:
+    """Llama 4's or Qwen's factor on the queries."""
     if in_dynamo():
         return deferred("dispatch.query_scale", positions, beta, original_length)
     framework, positions = frameworks.of_positions(positions)
     return framework.query_scale(positions, beta, original_length)
+
+
+def turn(arrays: tuple[Any, ...], angles: Any, layout: str, start: int, interleaved: bool) -> tuple[Any, ...]:
+    """Each array rotated by the caller's `angles`."""
+    if in_dynamo():
+        return deferred("dispatch.turn", arrays, angles, layout, start, interleaved)  # type: ignore[no-any-return]
+    if not arrays:
+        raise TypeError("give at least one array to rotate")
+    return frameworks.of("array 0", arrays[0]).turn(arrays, angles, layout, start, interleaved)
 
 
 def outputs(out: Any, count: int) -> tuple[Any, ...]:

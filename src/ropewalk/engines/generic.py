@@ -208,6 +208,21 @@ def precision(array: Any) -> str:
     return "float64" if dtype_name(array.dtype) == "float64" else "float32"
 
 
+def turn_by(
+    space: Namespace, arrays: Sequence[Any], angles: Any, head_axis: int, start: int, interleaved: bool
+) -> tuple[Any, ...]:
+    """Step two alone, from `angles` of the arrays' rank. Each of their heads serves a run of an array's heads."""
+    shared = matrices(space, *space.materialise(space.xp.cos(angles), space.xp.sin(angles)), interleaved)
+
+    def result(x: Any) -> Any:
+        matrix, heads, groups = space.cast(shared, precision(x)), x.shape[head_axis], angles.shape[head_axis]
+        if groups not in (1, heads):
+            matrix = matrix[(*[slice(None)] * head_axis, space.arange(heads) // (heads // groups))]
+        return turn(space, x, matrix, start, interleaved, dtype_name(x.dtype))
+
+    return tuple(map(result, arrays))
+
+
 def run(
     space: Namespace, geometry: Geometry, tables: Tables, form: Form, shapes: Shapes, operands: Sequence[Any],
     numbers: Numbers,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ropewalk.engines.form import PER_TOKEN, POSITIONS, Form, Stream
-from ropewalk.engines.layout import cache_layout, extents
+from ropewalk.engines.layout import by_axis, cache_layout, check_layout, extents
 from ropewalk.engines.plan import Geometry
 from ropewalk.errors import ArrayTypeError, RopeError
 
@@ -75,6 +75,33 @@ def check_position_dtype(name: str, positions: Any) -> None:
         raise ArrayTypeError(f"{name} must be integers, float32 or float64, got {found}{reason}")
 
 
+def check_angles(arrays: dict[str, Any], angles: Any, layout: str, start: int) -> tuple[int, ...]:
+    """Raise unless a caller's own `angles` fit the arrays. Returns their shape with every dimension of `layout`."""
+    check_layout(layout)
+    if "h" not in layout:
+        raise RopeError(f"layout {layout!r} does not say how wide a head is: give the heads a dimension of their own")
+    _check_dtype("angles", angles, FLOATS[:2])
+    given = tuple(angles.shape)
+    if len(given) not in (2, len(layout)) or not given[-1]:
+        # Three dimensions could be rows, tokens and pairs as well as heads, tokens and pairs.
+        raise RopeError(f"angles has shape {given}, but must be [tokens, pairs] or have all dimensions of {layout!r}")
+    shape = given if len(given) > 2 else (*(given[0] if axis in "st" else 1 for axis in layout[:-1]), given[1])
+    rows, tokens, groups, pairs = by_axis(layout, shape, 1)
+    for name, array in arrays.items():
+        _check_dtype(name, array, FLOATS)
+        batch, seq, heads, width = extents(name, layout, array.shape, None)
+        if tokens != seq or rows not in (1, batch) or not groups or heads % groups:
+            raise RopeError(
+                f"angles has shape {given} for {name} of shape {tuple(array.shape)}: in layout {layout!r} it needs "
+                "the same tokens, 1 row or as many, and a number of heads that divides the array's"
+            )
+        if start + 2 * pairs > width:
+            raise RopeError(
+                f"angles has {pairs} pairs from channel {start} on, but a head of {name} has {width} channels"
+            )
+    return shape
+
+
 def _check_dtype(name: str, array: Any, allowed: Sequence[str]) -> str:
     found = dtype_name(array.dtype)
     if found not in allowed:
@@ -128,6 +155,12 @@ def _check_per_token(name: str, array: Any, axes: int, packed: bool, batch: int,
     shape = tuple(array.shape)
     if name == "by" and not packed and len(shape) == 1 and shape[0] == batch == seq != 1:
         raise RopeError(f"by has shape {shape} for {batch} rows of {seq} tokens: say which with [B, 1] or [1, S]")
+    per_token = name == "positions" or (name == "by" and seq != 1)
+    if per_token and not packed and axes > 1 and len(shape) == 2 and shape == (axes, seq):
+        raise RopeError(
+            f"{name} has shape {shape}, which could be axes or rows: say which with [axes, 1, S], or with [1, B, S] "
+            "for the same position on every axis"
+        )
     for option, meaning in options:
         if len(option) == len(shape) and option == shape:
             return meaning
@@ -154,6 +187,7 @@ def _shape_options(
     else:
         options = [((seq,), shared), ((1, seq), shared), ((batch, seq), full)]
         options += [((axes, n, seq), (axes, n, seq)) for n in (1, batch) if axes]
+        options += [((1, batch, seq), full)] * bool(axes)
         options += [((batch, 1), rows)] * (name != "positions")
         options += [((batch,), rows)] * (name == "by")
     return options + [((), scalar)] * (name in ("by", "q_scale", "which"))

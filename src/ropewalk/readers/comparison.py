@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ropewalk.axes import Axial
 from ropewalk.errors import RopeError
 from ropewalk.readers import read, sources
 from ropewalk.readers.gguf_architectures import ARCHITECTURES
@@ -36,10 +37,10 @@ class Comparison:
     notes: tuple[str, ...]
 
 
-def compare(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Comparison:
-    """Compare two configs or GGUF files layer by layer. Text calls them A and B."""
-    paths = [sources.locate(first), sources.locate(second)]
-    readings = [read(path) for path in paths]
+def compare(first: str | os.PathLike[str], second: str | os.PathLike[str], part: str | None = None) -> Comparison:
+    """Compare two configs or GGUF files, or that `part` of each, layer by layer. Text calls them A and B."""
+    located = [sources.locate_part(source, part) for source in (first, second)]
+    paths, readings = [path for path, _ in located], [read(path, part=rest) for path, rest in located]
     for path, reading in zip(paths, readings, strict=True):
         if reading.why_no_rope:
             raise RopeError(f"{path}: {reading.why_no_rope}")
@@ -52,6 +53,9 @@ def compare(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Co
         if a and b and len(converted) == 1 and _permuted(converted[0], a if converted[0] is readings[0] else b):
             if a.pairing != b.pairing:
                 notes.append("the pairings differ as they should: conversion to GGUF permutes query and key weights")
+            b = replace(b, pairing=a.pairing)
+        elif a and b and a.pairing != b.pairing and not converted and _one_is_params(readings):
+            notes.append("the pairings differ as they should: conversion from params.json permutes those weights")
             b = replace(b, pairing=a.pairing)
         if lines := tuple(_differences(a, b)):
             differences.setdefault(lines, []).extend(layers)
@@ -76,9 +80,18 @@ def _line_up(first: Reading, second: Reading) -> tuple[dict[tuple[Rope | None, R
 
 
 def _permuted(converted: Reading, rope: Rope) -> bool:
-    architecture = ARCHITECTURES[str(converted.model_type)]
+    from ropewalk.readers.gguf import usual_name  # it needs the gguf package
+
+    architecture = ARCHITECTURES[usual_name(str(converted.model_type))]
     # Where sections are optional, only a model that has them is permuted.
     return architecture.permuted and (architecture.sections != "optional" or rope.axes is not None)
+
+
+def _one_is_params(readings: list[Reading]) -> bool:
+    """Whether one source is Meta's or Mistral's own format, and the other a family that was converted from it."""
+    types = {reading.model_type for reading in readings}
+    families = {"llama", "mllama_text_model", "mistral", "mixtral", "ministral", "ministral3"}
+    return bool(types & {"meta_params", "mistral_params"} and types & families)
 
 
 def _differences(a: Rope | None, b: Rope | None) -> Iterator[str]:
@@ -96,7 +109,7 @@ def _differences(a: Rope | None, b: Rope | None) -> Iterator[str]:
     if not math.isclose(a.softmax_scale_factor, b.softmax_scale_factor, rel_tol=TOLERANCE):
         yield _line("softmax scale factor", a.softmax_scale_factor, b.softmax_scale_factor, "at every position")
     queries = [rope.query_scaling for rope in (a, b) if rope.query_scaling and rope.query_scaling[0]]
-    if queries and (len(queries) == 1 or not np.allclose(queries[0], queries[1], rtol=TOLERANCE, atol=0)):
+    if len({(beta if isinstance(beta, str) else f"{beta:.5g}", n) for beta, n in queries}) > 1 or len(queries) == 1:
         onset = min(length for _, length in queries)
         yield _line("query scaling", a.query_scaling, b.query_scaling, f"from position {onset}")
 
@@ -143,4 +156,5 @@ def _recipe(rope: Rope) -> str:
 def _axes(rope: Rope) -> str:
     if (axes := rope.axis_of_pair) is None:
         return "none"
-    return f"{'chunked' if list(axes) == sorted(axes) else 'interleaved'} {np.bincount(axes).tolist()}"
+    order = "axial" if isinstance(rope.axes, Axial) else "chunked" if list(axes) == sorted(axes) else "interleaved"
+    return f"{order} {np.bincount(axes).tolist()}"

@@ -1,17 +1,16 @@
 """Reading a transformers-style config."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 from ropewalk.errors import RopeError
+from ropewalk.readers.audit import Audit
 from ropewalk.readers.differences import differences
-from ropewalk.readers.families import UNKNOWN
-from ropewalk.readers.keys import Entry, Evidence, show
+from ropewalk.readers.keys import Entry, Evidence, MissingValue
 from ropewalk.readers.layers import Layer, count_layers, find_layers
-from ropewalk.readers.model import Model, find_model
+from ropewalk.readers.model import PAIRING_ADVICE, Model, find_model, unknown_type
 from ropewalk.readers.reading import Group, Reading
 from ropewalk.readers.rotation import read_layer
 
@@ -19,41 +18,90 @@ MAX_SETTINGS = 128
 """How many layers may each have settings of their own."""
 
 _MAX_NOTES = 40
-_ROPE_WORD = re.compile(r"(?:^|_)(?:m?rope|rotary|dual_chunk)(?:_|$)")
+_BASES = {"rope_theta", "rotary_emb_base", "layer_rope_theta"}
 
 
 def read_config(
-    config: Mapping[str, Any], overrides: Mapping[str, Any] = MappingProxyType({}), compare: bool = True
-) -> Reading:
-    """The RoPE of the text model that `config` describes. `compare` adds where transformers differs."""
-    model, evidence = find_model(config, "pairing" in overrides), Evidence()
-    reading = read_model(model, overrides, evidence)
+    config: Mapping[str, Any], overrides: Mapping[str, Any] = MappingProxyType({}), compare: bool = True,
+    part: str | None = None,
+) -> Reading:  # fmt: skip
+    """The RoPE of the text model in `config`, or of its `part`. `compare` adds where transformers differs."""
+    model = find_model(config, True, part)
+    if model.known or "pairing" in overrides:
+        return _explained(model, overrides, compare)
+    # A pairing is advised only if nothing else is in doubt.
+    try:
+        reading = _explained(model, {**overrides, "pairing": "half"}, compare=False)
+    except RopeError as error:
+        besides = " and pairing=" if isinstance(error, MissingValue) else ""
+        raise RopeError(f"{unknown_type(model)}, and {error}{besides}") from None
     if reading.why_no_rope:
         return reading
-    notes = [*model.notes, *model.family.notes, *evidence.notes, *_remarks(model, evidence, overrides)]
-    departures = differences(model, reading, evidence, lambda other: read_model(other, overrides, Evidence()))
+    raise RopeError(f"{unknown_type(model)}, and {PAIRING_ADVICE}")
+
+
+def _explained(model: Model, overrides: Mapping[str, Any], compare: bool) -> Reading:
+    evidence = Evidence()
+    try:
+        reading = read_model(model, overrides, evidence)
+    except MissingValue:
+        _require_base(model, overrides, evidence, " and head_dim=")
+        raise
+    if reading.why_no_rope:
+        return reading
+
+    layers = reading.layers
+
+    def reads_otherwise(other: Model) -> bool:
+        try:
+            for group in _settings(other, overrides, Evidence(lists=evidence.lists)):
+                ropes = {id(rope): rope for rope in map(layers.__getitem__, group.layers)}
+                if any(rope != group.rope for rope in ropes.values()):
+                    return True
+        except (RopeError, IndexError):
+            return True
+        return False
+
+    inert = Audit(model, reading, evidence, overrides, reads_otherwise).inert_keys()
+    _require_base(model, overrides, evidence)
+    notes = [*model.notes, *model.family.notes, *evidence.notes, *_remarks(model)]
+    departures = differences(model, reading, evidence, reads_otherwise) if compare and model.family.native else ()
     return replace(
         reading,
         notes=tuple(dict.fromkeys(notes))[:_MAX_NOTES],
-        differences=tuple(dict.fromkeys(departures)) if compare and model.family.native else (),
+        differences=tuple(dict.fromkeys(departures)),
+        inert={key: reason for key, reason in inert.items() if key not in evidence.seen},
     )
+
+
+def _require_base(model: Model, overrides: Mapping[str, Any], evidence: Evidence, besides: str = "") -> None:
+    if not (model.known or "base" in overrides or evidence.used & _BASES):
+        raise MissingValue(
+            f"without rope_theta the model may not use RoPE at all: if its code does, pass base={besides}"
+        )
 
 
 def read_model(model: Model, overrides: Mapping[str, Any], evidence: Evidence) -> Reading:
     """The groups of `model`'s layers. Notes go to `evidence`."""
-    keys = model.keys(evidence)
-    count = count_layers(model, keys)
-    read: dict[Any, tuple[Group, list[int]]] = {}
+    count = count_layers(model, model.keys(evidence))
     merged: dict[Any, tuple[Group, list[int]]] = {}
-    for number, layer in enumerate(find_layers(model, keys, count or 1)):
-        if (signature := _signature(layer)) not in read:
-            if len(read) == MAX_SETTINGS:
-                raise RopeError(f"the config's layers differ in more ways than the limit of {MAX_SETTINGS}")
-            group = read_layer(model, layer, replace(evidence, origins=dict(evidence.origins)), overrides)
-            read[signature] = merged.setdefault((group.rope, group.kind), (group, []))
-        read[signature][1].append(number)
-    groups = tuple(replace(group, layers=tuple(numbers)) for group, numbers in merged.values())
+    for group in _settings(model, overrides, evidence):
+        merged.setdefault((group.rope, group.kind), (group, []))[1].extend(group.layers)
+    groups = tuple(replace(group, layers=tuple(sorted(numbers))) for group, numbers in merged.values())
     return Reading(model.model_type, groups, counted=count is not None)
+
+
+def _settings(model: Model, overrides: Mapping[str, Any], evidence: Evidence) -> Iterator[Group]:
+    """A group for each set of layers that have the same keys, read when it is asked for."""
+    keys = model.keys(evidence)
+    alike: dict[Any, tuple[Layer, list[int]]] = {}
+    for number, layer in enumerate(find_layers(model, keys, count_layers(model, keys) or 1)):
+        alike.setdefault(_signature(layer), (layer, []))[1].append(number)
+    if len(alike) > MAX_SETTINGS:
+        raise RopeError(f"the config's layers differ in more ways than the limit of {MAX_SETTINGS}")
+    for layer, numbers in alike.values():
+        group = read_layer(model, layer, replace(evidence, origins=dict(evidence.origins)), overrides)
+        yield replace(group, layers=tuple(numbers))
 
 
 def _signature(layer: Layer) -> tuple[Any, ...]:
@@ -64,25 +112,10 @@ def _identity(entry: Entry) -> Any:
     return (type(entry.value), entry.value) if isinstance(entry.value, int | float) else id(entry.value)
 
 
-def _remarks(model: Model, evidence: Evidence, overrides: Mapping[str, Any]) -> Iterator[str]:
-    unknown = model.family.name == UNKNOWN.name
-    if unknown:
+def _remarks(model: Model) -> Iterator[str]:
+    if not model.known:
         yield "the family is unknown, so the usual conventions are assumed: confirm them with rw.check"
     if model.family.place == "latent":
         yield "latent attention: the Rope covers only the rotated channels, which are the last of each head"
-    for key, entry in model.entries.items():
-        # Most flags only say that the model has RoPE.
-        idle = not entry.value or (entry.value is True and not key.endswith("interleaved"))
-        if idle or entry.source in evidence.seen or not _ROPE_WORD.search(key):
-            continue
-        # It may well be the base under another name, which a default must not stand in for.
-        if (
-            unknown
-            and not ("base" in overrides or "rope_theta" in evidence.used)
-            and not isinstance(entry.value, str | bool)
-        ):
-            raise RopeError(
-                f"{show(entry.source)} = {show(entry.value)} is a key that only this model's code understands, "
-                "and the config has no rope_theta: pass base="
-            )
-        yield f"{entry.source} = {show(entry.value)} was not used"
+    if model.family.axis_names:
+        yield f"the position axes are: {model.family.axis_names}"

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ropewalk.errors import RopeError
 from ropewalk.readers.keys import Evidence, show
 from ropewalk.readers.model import Model
 from ropewalk.readers.reading import Reading
 from ropewalk.readers.schemes import ORIGINAL
+from ropewalk.readers.scopes import DICTS
 from ropewalk.scaling import DynamicNTK, Proportional, YaRN
 
 OPTIONAL_KEYS = frozenset(
@@ -25,12 +25,13 @@ OPTIONAL_INNER_KEYS = frozenset(
 )
 """The same, inside the RoPE dict."""
 
-_DICTS = ("rope_scaling", "rope_parameters")
 _TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 
 
-def differences(model: Model, reading: Reading, evidence: Evidence, read: Callable[[Model], Reading]) -> Iterator[str]:
-    """One line for each. `read` gave `reading`, and is run again to see whether an ignored key changes a rope."""
+def differences(
+    model: Model, reading: Reading, evidence: Evidence, reads_otherwise: Callable[[Model], bool]
+) -> Iterator[str]:
+    """One line for each. `reads_otherwise` says whether a variant of the model has other ropes than `reading`."""
     family = model.family
     obeyed = set(family.reads)
     if any(group.rope and isinstance(group.rope.scaling, Proportional) for group in reading.groups):
@@ -38,15 +39,16 @@ def differences(model: Model, reading: Reading, evidence: Evidence, read: Callab
     parameters = model.config.get("rope_parameters")
     if isinstance(parameters, Mapping) and any(isinstance(value, Mapping) for value in parameters.values()):
         obeyed.add("rope_parameters")  # `reads` speaks of a flat one
-    if "rope_theta" in family.parameters and not evidence.used & set(_DICTS):
+    if "rope_theta" in family.parameters and not evidence.used & set(DICTS):
         obeyed.discard("rope_theta")  # the default dict brings its own
     for key in sorted(evidence.used & (OPTIONAL_KEYS | OPTIONAL_INNER_KEYS) - obeyed):
-        try:
-            matters = read(_without(model, key)).layers != reading.layers
-        except RopeError:
-            matters = True
-        if matters:
+        if reads_otherwise(_without(model, key)):
             yield f"transformers does not follow {key} in {family.name} models, but it is applied here"
+    for key in sorted(evidence.used & {"rotary_scaling_factor", "rotary_emb_interleaved"}):
+        if model.config[key]:
+            yield f"transformers does not follow {key} in {family.name} models, but it is applied here"
+    if model.code in (family.code or {}):
+        yield f"transformers runs its own code in place of {model.code}, unless remote code is trusted"
     yield from (text for key, text in family.differences.items() if key in evidence.used)
     for spelled in sorted(evidence.types - {*_TYPES, *family.types, *(["mrope"] if family.axes else [])}):
         yield f"transformers does not know the rope_type {show(spelled)} in {family.name} models"
@@ -59,18 +61,18 @@ def _without(model: Model, key: str) -> Model:
 
     config = {name: value for name, value in model.config.items() if name != key}
     if key in OPTIONAL_INNER_KEYS:
-        config |= {name: strip(config[name]) for name in _DICTS if isinstance(config.get(name), Mapping)}
+        config |= {name: strip(config[name]) for name in DICTS if isinstance(config.get(name), Mapping)}
     return replace(model, config=config)
 
 
 def _misplaced(model: Model, reading: Reading, evidence: Evidence) -> Iterator[str]:
     """Keys that transformers knows, but does not look for where they stand."""
     family = model.family
-    replaced = set(_DICTS) <= evidence.used and not family.kind_defaults
+    replaced = set(DICTS) <= evidence.used and not family.kind_defaults
     for group in reading.groups:
         scaling = group.rope and group.rope.scaling
         for name, (value, source) in group.origins.items():
-            inner = source.removeprefix(model.path).startswith(_DICTS)
+            inner = source.removeprefix(model.path).startswith(DICTS)
             if replaced and source.startswith(f"{model.path}rope_parameters."):
                 yield f"transformers drops rope_parameters beside rope_scaling, and so loses {source} = {show(value)}"
             if name == "original_length" and inner and family.defaults.get(ORIGINAL, value) != value:

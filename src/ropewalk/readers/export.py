@@ -34,6 +34,8 @@ def to_config(rope: Rope) -> dict[str, Any]:
         exact = int(rope.head_dim * fraction) == rope.rotary_dim
         config["partial_rotary_factor"] = fraction if exact else math.nextafter(fraction, 1)
     if rope.query_scaling is not None:
+        if rope.query_scaling[0] == "logn":
+            _refuse("the log-n query scale", "it belongs to the first Qwen's own code")
         config["llama_4_scaling_beta"], length = rope.query_scaling
         if config.setdefault(ORIGINAL, length) != length:
             _refuse(f"query_scaling={rope.query_scaling}", f"it shares the scheme's length, {config[ORIGINAL]}")
@@ -61,7 +63,7 @@ def _scheme(rope: Rope) -> dict[str, Any]:
         return {"rope_theta": rope.base * scheme.alpha ** (width / max(width - 2, 1))}
     if kind is Linear:
         return {"rope_type": "linear", "factor": scheme.factor}
-    if kind is DynamicNTK:
+    if kind is DynamicNTK and not scheme.stepped:
         return {"rope_type": "dynamic", "factor": scheme.factor, ORIGINAL: scheme.original_length}
     if kind is Proportional:
         return {"rope_type": "proportional", "partial_rotary_factor": scheme.fraction, "factor": scheme.factor}

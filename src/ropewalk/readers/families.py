@@ -1,7 +1,8 @@
 """The table of model families: what only a model's code knows.
 
 `probed.json` is written by `scripts/probe_families.py`, which runs transformers' own models. `stated.toml` holds what
-a probe cannot discover, and the families whose code comes with the checkpoint.
+a probe cannot discover, and the families whose code comes with the checkpoint. `towers.toml` holds the models of
+images and video.
 """
 
 import json
@@ -30,6 +31,14 @@ class Family:
     """Whether `mscale_all_dim` raises the softmax scale."""
     axes: Literal["chunked", "interleaved", "time_last", "alternating"] | None = None
     """How `mrope_section` shares the pairs among position axes."""
+    axial: Literal["listed", "halves", "thirds", "eighths", "staggered", "alternating", "turns"] | None = None
+    """How a model of images or video shares a head among its position axes: see axial.py."""
+    axis_names: str = ""
+    """What the positions on those axes are."""
+    held_by: Sequence[str] = ()
+    """The model types whose vision tower this is."""
+    blocks: Sequence[str] = ()
+    """The keys that add up to the number of layers, where there are several."""
     sublayers: int = 1
     """Attention layers in each of the `num_layers` blocks."""
     head_multiple: int = 1
@@ -41,6 +50,14 @@ class Family:
     """The RoPE dict of a config that has none."""
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The family's own spellings of the usual keys. A dot reaches into a nested dict."""
+    shadowed: Sequence[str] = ()
+    """Usual keys that mean something else in this family."""
+    inert: Mapping[str, str] = field(default_factory=dict)
+    """Why a key, or a "key='value'", has no effect although its name suggests one."""
+    dialect: str | None = None
+    """Whose keys outside the RoPE dict give the scheme: see dialects.py."""
+    code: Mapping[str, Mapping[str, float]] | None = None
+    """The modules in `auto_map` whose YaRN is known, with its defaults there. None trusts the family's namesake."""
     types: Mapping[str, str] = field(default_factory=dict)
     """What the family means by a `rope_type`."""
     reads: Sequence[str] = ()
@@ -97,6 +114,8 @@ class Table(NamedTuple):
     without_rope: frozenset[str]
     not_text: frozenset[str]
     """Vision and audio models whose code has some rotary embedding."""
+    towers: Mapping[str, Family]
+    """The models of images and video that are read, or refused for a reason."""
 
 
 FOLDER = Path(__file__).parent
@@ -105,20 +124,29 @@ UNKNOWN = Family(
     "unknown",
     native=False,
     defaults={"alibi": False},
-    aliases={"head_dim": ["head_dim", "attention_head_dim", "kv_channels"]},
+    aliases={"head_dim": ["head_dim", "attention_head_dim", "kv_channels"], "hidden_size": ["hidden_size", "dim"]},
     rotates_if={"alibi": False},
 )
 
 
-def stated() -> dict[str, dict[str, Any]]:
-    """The written part of the table, by model type."""
-    return tomllib.loads((FOLDER / "stated.toml").read_text(encoding="utf-8"))
+def stated(file: str = "stated.toml") -> dict[str, dict[str, Any]]:
+    """The written part of the table, by model type. One that is `like` an earlier one starts from its fields."""
+    written = tomllib.loads((FOLDER / file).read_text(encoding="utf-8"))
+    for name, fields in written.items():
+        written[name] = _overlay(written.get(fields.pop("like", None), {}), fields)
+    return written
+
+
+def _overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    both = {
+        key: {**under[key], **over[key]} for key in ("defaults", "aliases", "inert") if key in under and key in over
+    }
+    return {**under, **over, **both}
 
 
 def merge(name: str, probed: Mapping[str, Any], written: Mapping[str, Any]) -> Family:
     """The family whose written fields lie over its probed ones."""
-    both = {key: {**probed[key], **written[key]} for key in ("defaults", "aliases") if key in probed and key in written}
-    return Family(name, **{**probed, **written, **both})
+    return Family(name, **_overlay(probed, written))
 
 
 @cache
@@ -130,4 +158,6 @@ def table() -> Table:
         name: merge(name, native.get(name, {"native": False}), written.get(name, {})) for name in native | written
     }
     wrappers = {name: Wrapper(**fields) for name, fields in probed["wrappers"].items()}
-    return Table(families, wrappers, frozenset(probed["without_rope"]), frozenset(probed["not_text"]))
+    tower = {"native": False, "types": {"axial": "default"}}
+    towers = {name: merge(name, tower, fields) for name, fields in stated("towers.toml").items()}
+    return Table(families, wrappers, frozenset(probed["without_rope"]), frozenset(probed["not_text"]), towers)

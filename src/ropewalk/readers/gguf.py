@@ -7,10 +7,12 @@ from typing import Any
 
 from ropewalk.axes import mrope
 from ropewalk.errors import RopeError, finite, flag, integer, positive
-from ropewalk.readers.gguf_architectures import ARCHITECTURES, REFUSED, Architecture, Sliding
+from ropewalk.readers import gguf_ollama
+from ropewalk.readers.gguf_architectures import ARCHITECTURES, REFUSED, USUAL_BASE, Architecture, Sliding
 from ropewalk.readers.gguf_file import read_contents
 from ropewalk.readers.gguf_keys import Keys, count, word
 from ropewalk.readers.gguf_scaling import original_length, scaled
+from ropewalk.readers.keys import MissingValue
 from ropewalk.readers.reading import MAX_LAYERS, Group, Origin, Reading
 from ropewalk.rope import Rope, check_pairing
 
@@ -25,7 +27,37 @@ def read_gguf(path: str | os.PathLike[str], /, **overrides: Any) -> Reading:
         raise RopeError(f"{path} has no general.architecture, so it is not a model")
     if contents.metadata.get("general.type") == "adapter":
         raise RopeError(f"{path} is an adapter: give the file of the model that it adapts")
-    architecture, keys = _architecture(name, overrides), Keys(contents.metadata, name)
+    keys = Keys(contents.metadata, name)
+    gguf_ollama.translate(keys, contents.metadata)
+    if (usual := usual_name(name)) in REFUSED:
+        raise RopeError(f"this {name} model {REFUSED[usual]}")
+    keys.refuse_unknown()
+    if usual in ARCHITECTURES:
+        return _read(keys, ARCHITECTURES[usual], contents.divisors, overrides)
+    # A pairing is advised only if nothing else is in doubt.
+    unknown = f"the GGUF architecture {name[:80]!r} is unknown"
+    if keys.get("attention.sliding_window", count, 0) and "attention.rope_pattern" not in keys:
+        raise RopeError(f"{unknown}, and the file does not say how its sliding layers rotate: read the config.json")
+    pairing = check_pairing("pairing", overrides.get("pairing", "half"))
+    try:
+        reading = _read(keys, Architecture(pairing), contents.divisors, overrides)
+    except MissingValue as error:
+        raise RopeError(f"{unknown}, and {error}{' and pairing=' * ('pairing' not in overrides)}") from None
+    if "pairing" not in overrides and not reading.why_no_rope:
+        raise RopeError(
+            f'{unknown}, and the file cannot say how it pairs channels: pass pairing="half" or pairing="interleaved"'
+        )
+    return reading
+
+
+def usual_name(architecture: str) -> str:
+    """llama.cpp's name for an architecture."""
+    return gguf_ollama.ARCHITECTURES.get(architecture, architecture)
+
+
+def _read(
+    keys: Keys, architecture: Architecture, tensors: dict[str, list[float]], overrides: dict[str, Any]
+) -> Reading:
     layers = _layer_count(keys)
     attending, sliding = _attending(keys, architecture, layers), _sliding(keys, architecture, layers)
     rotating = _rotating(keys, architecture, sliding)
@@ -39,24 +71,17 @@ def read_gguf(path: str | os.PathLike[str], /, **overrides: Any) -> Reading:
         group = Group(tuple(indices), None, kind, attends)
         if rotates:
             keys.origins = {}
-            rope = _rope(keys, architecture, contents.divisors, slides, layers, overrides)
+            rope = _rope(keys, architecture, tensors, slides, layers, overrides)
             trained, extended = _lengths(keys, rope)
             group = replace(group, rope=rope, trained_length=trained, extended_length=extended, origins=keys.origins)
         groups.append(group)
-    return Reading(name, tuple(groups), tuple(dict.fromkeys(keys.notes)))
+    ropes = {group.rope for group in groups if group.attends}
+    inert = keys.inert_keys(layers_alike=len(ropes) == 1 and _known(keys)) if any(ropes) else {}
+    return Reading(keys.prefix[:-1], tuple(groups), tuple(dict.fromkeys(keys.notes)), inert=inert)
 
 
-def _architecture(name: str, overrides: dict[str, Any]) -> Architecture:
-    if name in REFUSED:
-        raise RopeError(f"this {name} model {REFUSED[name]}")
-    if name in ARCHITECTURES:
-        return ARCHITECTURES[name]
-    if "pairing" not in overrides:
-        raise RopeError(
-            f"the GGUF architecture {name[:80]!r} is unknown, and the file cannot say how it pairs channels: "
-            'pass pairing="half" or pairing="interleaved"'
-        )
-    return Architecture(check_pairing("pairing", overrides["pairing"]))
+def _known(keys: Keys) -> bool:
+    return usual_name(keys.prefix[:-1]) in ARCHITECTURES
 
 
 def _layer_count(keys: Keys) -> int:
@@ -68,10 +93,13 @@ def _layer_count(keys: Keys) -> int:
 
 
 def _attending(keys: Keys, architecture: Architecture, layers: int) -> list[bool]:
-    if architecture.attend_every:
-        if recurrent := keys.per_layer("attention.recurrent_layers", layers):
-            return [not value for value in recurrent]
-        interval = keys.get("full_attention_interval", integer, architecture.attend_every)
+    if "attention.cross_attention_layers" in keys:
+        crossing = set(keys.counts("attention.cross_attention_layers"))
+        return [layer not in crossing for layer in range(layers)]
+    interval = keys.get("full_attention_interval", integer, architecture.attend_every)
+    if recurrent := keys.per_layer("attention.recurrent_layers", layers):
+        return [not value for value in recurrent]
+    if interval:
         return [(layer + 1) % interval == 0 for layer in range(layers)]
     heads = keys.per_layer("attention.head_count_kv", layers) or keys.per_layer("attention.head_count", layers)
     return [bool(value) for value in heads or [1] * layers]
@@ -91,9 +119,11 @@ def _sliding(keys: Keys, architecture: Architecture, layers: int) -> list[bool]:
 
 def _rotating(keys: Keys, architecture: Architecture, sliding: list[bool]) -> list[bool]:
     layers = len(sliding)
-    if layers == architecture.alibi_depth or (
-        architecture.switch and not keys.get("rope.scaling.finetuned", flag, True)
-    ):
+    alibi = keys.get("attention.max_alibi_bias", finite, 0.0)
+    if alibi > 0 and _known(keys) and not architecture.alibi_depth:
+        raise RopeError(f"{keys.prefix}attention.max_alibi_bias asks for ALiBi, but this architecture rotates")
+    switched_off = architecture.switch and not keys.get("rope.scaling.finetuned", flag, True)
+    if alibi > 0 or layers == architecture.alibi_depth or switched_off:
         return [False] * layers
     if listed := keys.per_layer("attention.rope_pattern", layers):
         return [bool(value) for value in listed]
@@ -111,6 +141,13 @@ def _rope(
 ) -> Rope:  # fmt: skip
     rule = architecture.sliding or Sliding()
     arguments = _widths(keys, architecture, slides, layers, overrides)
+    if not ("rope.freq_base" in keys or "base" in overrides or usual_name(keys.prefix[:-1]) in USUAL_BASE):
+        if not _known(keys):
+            raise MissingValue("without rope.freq_base the model may not use RoPE at all: if it does, pass base=")
+        remedy = "read the config.json" if rule.base else "pass base="  # one override cannot give two bases
+        raise RopeError(
+            f"the file has no {keys.prefix}rope.freq_base, and this architecture has no usual one: {remedy}"
+        )
     arguments["base"] = keys.get("rope.freq_base", positive, 10000.0, "base")
     if slides and (rule.base or "rope.freq_base_swa" in keys):
         arguments["base"] = keys.get("rope.freq_base_swa", positive, rule.base, "base")
@@ -163,16 +200,17 @@ def _axes(keys: Keys, architecture: Architecture) -> tuple[int, ...] | None:
         raise RopeError(f"{keys.prefix}rope.section_order puts the position axes in another order: pass axes=")
     if architecture.sections in (None, "optional") and not (key in keys and any(keys.counts(key))):
         return None
+    interleaved = keys.get("rope.mrope_interleaved", flag, architecture.sections == "interleaved")
     if architecture.sections is None:
-        if keys.prefix[:-1] not in ARCHITECTURES:
+        if not _known(keys):
             raise RopeError(f"{keys.prefix}{key} does not say whether its axes are interleaved: pass axes=")
         keys.notes.append(f"{keys.prefix}{key} has no effect in this architecture")
         return None
     sections = list(keys.counts(key))
     while sections and not sections[-1]:  # the list is padded to four
         sections.pop()
-    keys.origins["axes"] = Origin(sections, keys.prefix + key)
-    return mrope(sections, interleaved=architecture.sections == "interleaved")
+    keys.origins["axes"] = Origin(sections, keys.source(key))
+    return mrope(sections, interleaved)
 
 
 def _lengths(keys: Keys, rope: Rope) -> tuple[int | None, int | None]:

@@ -53,6 +53,8 @@ class Architecture:
     beta_fast: float = 32.0
     switch: bool = False
     """Whether `rope.scaling.finetuned` set to false turns RoPE off."""
+    divisors: bool = False
+    """Whether its converter always writes the tensor of divisors, without which the keys mislead."""
     alibi_depth: int | None = None
     """The layer count of a variant that uses ALiBi instead."""
 
@@ -74,6 +76,7 @@ _TABLE = {
     "qwen3moe rnd1 seed_oss stablelm starcoder2": _HALF,
     "chatglm command-r ernie4_5 ernie4_5-moe maincoder neo-bert": _NEIGHBOURS,
     "arcee arctic bailingmoe chameleon deci deepseek internlm2 llada llama llama-embed minicpm olmo xverse": _LLAMA,
+    "mllama": _LLAMA,  # only Ollama has it
     "baichuan": replace(_LLAMA, alibi_depth=40),
     "granite granitehybrid granitemoe granite_swa": replace(_LLAMA, switch=True),
     "mistral3": replace(_LLAMA, yarn_keys=_BETAS),
@@ -100,7 +103,8 @@ _TABLE = {
     "gemma3": _gemma(6, needs_window=True),
     "gemma-embedding gemma-embedding2": _gemma(6),
     "gemma3n": _gemma(5),
-    "gemma4 gemma4-assistant lfm3 mimo2": _gemma(None),
+    "gemma4": replace(_gemma(None), divisors=True),
+    "gemma4-assistant lfm3 mimo2": _gemma(None),
     "plamo3": _gemma(8, needs_window=True),
     "step35": replace(_gemma(None), width="half"),
     "spark2_5": replace(_HALF, sliding=Sliding()),
@@ -115,6 +119,13 @@ _TABLE = {
     "glm4": replace(_NEIGHBOURS, sections="optional", permuted=True),
 }
 ARCHITECTURES = {name: architecture for names, architecture in _TABLE.items() for name in names.split()}
+
+_USUAL_BASE = (
+    "baichuan chatglm codeshell deepseek deepseek2-ocr falcon gemma gemma2 gptneox llama minicpm minicpm3 olmo openelm "
+    "orion phi2 phi3 plamo qwen stablelm xverse"
+)
+USUAL_BASE = frozenset(_USUAL_BASE.split())
+"""The architectures whose converters have left out a base of 10000. Elsewhere a missing base is a lost one."""
 
 _NO_ROPE = (
     "arwkv7 bert bloom glm5-next gpt2 inkling2 inkling2_loop jais jamba jina-bert-v2 kimi-k3 kimi-k31 kimi-linear "

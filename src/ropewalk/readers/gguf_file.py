@@ -74,6 +74,8 @@ def _read_one(path: Path) -> Contents:
             head = file.read(32)
         if head.startswith(b"version https://git-lfs"):
             raise RopeError("is a Git LFS pointer, not the file itself: run `git lfs pull`")
+        if head.lstrip().startswith(b"<"):
+            raise RopeError("is a web page, not the file itself: download it from its resolve link")
         if not head.startswith(b"GGUF"):
             raise RopeError(f"is not a GGUF file: {'it does not start with GGUF' if head else 'it is empty'}")
         reader = _Reader(path)

@@ -4,16 +4,20 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ropewalk.errors import RopeError, each, integer
-from ropewalk.readers.keys import nearest
+from ropewalk.readers.keys import nearest, show
 from ropewalk.readers.reading import Origin
+from ropewalk.readers.vocabulary import spelling, topic, why_inert
 
 T = TypeVar("T")
 
 _SCALING = (
     "type factor alpha attn_factor original_context_length finetuned yarn_log_multiplier yarn_ext_factor "
-    "yarn_attn_factor yarn_beta_fast yarn_beta_slow yarn_truncate"
+    "yarn_attn_factor yarn_beta_fast yarn_beta_slow yarn_truncate amplitude mscale"
 )
-_ROPE = "dimension_count dimension_count_swa dimension_sections section_order freq_base freq_base_swa scale_linear"
+_ROPE = (
+    "dimension_count dimension_count_swa dimension_sections section_order freq_base freq_base_swa scale_linear "
+    "mrope_interleaved partial_rotary_factor partial_rotary_factor_swa"
+)
 _KNOWN = [f"rope.{key}" for key in _ROPE.split()] + [f"rope.scaling.{key}" for key in _SCALING.split()]
 
 
@@ -29,6 +33,10 @@ def word(name: str, value: Any) -> str:
     return value.lower()
 
 
+def _unpadded(value: Any) -> Any:
+    return [item for item in value if item] if isinstance(value, list) else value
+
+
 class Keys:
     """The keys that start with the architecture's name, without it. Collects where each value came from."""
 
@@ -37,9 +45,52 @@ class Keys:
         self.values = {key[len(self.prefix) :]: value for key, value in metadata.items() if key.startswith(self.prefix)}
         self.origins: dict[str, Origin] = {}
         self.notes: list[str] = []
+        self.used: set[str] = set()
+        self.sources: dict[str, str] = {}
+        """Where the values came from that the file does not hold under their usual name."""
+
+    def source(self, key: str) -> str:
+        """The key as the file spells it."""
+        return self.sources.get(key, self.prefix + key)
+
+    def supply(self, key: str, value: Any, source: str) -> None:
+        """Give `key` a value, unless the file does."""
+        if key not in self:
+            self.values[key], self.sources[key] = value, source
+
+    def rename(self, own: str, usual: str) -> None:
+        """Read the key `own` as `usual`. Raises `RopeError` if the file has both, and they disagree."""
+        if own in self:
+            value = self.values.pop(own)
+            self.supply(usual, value, self.prefix + own)
+            if _unpadded(self.values[usual]) != _unpadded(value):
+                raise RopeError(f"{self.prefix}{own} = {show(value)} disagrees with {self.source(usual)}")
+
+    def refuse_unknown(self) -> None:
+        """Raise for the first `rope.` key that nothing reads."""
         for key in self.values:
             if key.startswith("rope.") and key not in _KNOWN:
                 raise RopeError(f"unknown key {self.prefix + key[:80]!r}: the nearest known is {nearest(key, _KNOWN)}")
+
+    def inert_keys(self, layers_alike: bool) -> dict[str, str]:
+        """Why each unused key that may bear on positions has no effect. Raises `RopeError` where that is not known."""
+        inert = {}
+        for key, value in self.values.items():
+            if key in self.used or (about := topic(name := spelling(key))) is None:
+                continue
+            if key in _KNOWN:
+                reason = "no layer's rope depends on it"
+            elif about == "sliding" and layers_alike:
+                reason = "sliding layers rotate like the others"
+            else:
+                reason = why_inert(name) or ("it is switched off" if about == "encoding" and value == 0 else "")
+            if not reason:
+                raise RopeError(
+                    f"{show(self.prefix + key)} = {show(value)} may bear on positions, and has no known meaning in "
+                    "this architecture: read the model's config.json"
+                )
+            inert[self.source(key)] = reason
+        return inert
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
@@ -48,12 +99,13 @@ class Keys:
         """The value of `key` after `check`. With `origin`, it is recorded under that name."""
         if key not in self:
             raise RopeError(f"the file has no {self.prefix}{key}")
+        self.used.add(key)
         try:
-            value = check(self.prefix + key, self.values[key])
+            value = check(self.source(key), self.values[key])
         except TypeError as error:  # in a file, a wrong type is a bad value
             raise RopeError(str(error)) from None
         if origin:
-            self.origins[origin] = Origin(value, self.prefix + key)
+            self.origins[origin] = Origin(value, self.source(key))
         return value
 
     def get(self, key: str, check: Callable[[str, Any], T], default: T, origin: str | None = None) -> T:

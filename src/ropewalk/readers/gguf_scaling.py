@@ -32,6 +32,15 @@ def scaled(plain: Rope, keys: Keys, architecture: Architecture, tensors: Mapping
     if FIXED not in tensors and (kind == "longrope" or tensors) and not (SHORT in tensors and LONG in tensors):
         raise RopeError(f"longrope needs the tensors {SHORT} and {LONG}, and the file lacks one: convert it again")
 
+    if architecture.divisors and FIXED not in tensors:
+        raise RopeError(f"the file lacks the tensor {FIXED}, which says which pairs turn: give the whole model's file")
+    if (
+        keys.prefix in ("phi3.", "phimoe.")
+        and not tensors
+        and original_length(keys) < keys.need("context_length", count)
+    ):
+        raise RopeError(f"the file's context is extended, but it lacks the tensor {LONG}: convert it again")
+
     factor_key = next((key for key in ("rope.scaling.factor", "rope.scale_linear") if key in keys), None)
     factor = (keys.need(factor_key, non_negative, "factor") if factor_key and kind != "none" else 0) or 1.0
     gain = keys.need("rope.scaling.attn_factor", positive, "amplitude") if "rope.scaling.attn_factor" in keys else 1.0
@@ -74,6 +83,11 @@ def _yarn(keys: Keys, architecture: Architecture, factor: float, gain: float) ->
     extrapolation = keys.get("rope.scaling.yarn_ext_factor", finite, -1.0)
     log_multiplier = keys.get("rope.scaling.yarn_log_multiplier", non_negative, 0.0)
     all_dim = round(log_multiplier * 10, 12) if architecture.softmax_gain else log_multiplier
+    if not keys.get("rope.scaling.original_context_length", count, 0):
+        raise RopeError(
+            f"the file has no {keys.prefix}rope.scaling.original_context_length, and its context_length may be the "
+            "length before or after YaRN: read the config.json" + ", or pass scaling=" * (not architecture.softmax_gain)
+        )
     if all_dim:
         keys.origins["mscale_all_dim"] = Origin(all_dim, f"{keys.prefix}rope.scaling.yarn_log_multiplier")
     yarn = YaRN(
@@ -83,7 +97,7 @@ def _yarn(keys: Keys, architecture: Architecture, factor: float, gain: float) ->
         keys.get("rope.scaling.yarn_beta_slow", positive, 1.0, "beta_slow"),
         keys.get("rope.scaling.yarn_truncate", flag, True, "truncate"),
         extrapolation if extrapolation >= 0 else 1.0,  # negative is llama.cpp's "not set"
-        mscale=all_dim if all_dim and architecture.equal_mscales else 1.0,
+        mscale=keys.get("rope.scaling.mscale", non_negative, 0.0) or (architecture.equal_mscales and all_dim) or 1.0,
         mscale_all_dim=all_dim,
     )
     usual = yarn_gain(factor, yarn.mscale) / yarn_gain(factor, all_dim)
@@ -93,7 +107,7 @@ def _yarn(keys: Keys, architecture: Architecture, factor: float, gain: float) ->
         "yarn_beta_slow": yarn.beta_slow != 1,
         "yarn_truncate": not yarn.truncate,
         "yarn_ext_factor": yarn.extrapolation_factor != 1,
-        "yarn_attn_factor": amplitude != usual,
+        "yarn_attn_factor": amplitude != usual and "rope.scaling.yarn_attn_factor" in keys,
     }
     keys.notes += [
         f"llama.cpp ignores {keys.prefix}rope.scaling.{key}, so it rotates otherwise than the file says"
@@ -105,6 +119,9 @@ def _yarn(keys: Keys, architecture: Architecture, factor: float, gain: float) ->
 
 def _amplitude(keys: Keys, architecture: Architecture, usual: float) -> float:
     """The converter stores `attention_factor`, which replaces the amplitude, and `attn_factor` under one key."""
+    if "rope.scaling.amplitude" in keys:
+        stored = keys.need("rope.scaling.amplitude", positive, "amplitude")
+        return usual if math.isclose(stored, usual, rel_tol=1e-6) else stored
     key = "rope.scaling.yarn_attn_factor"
     if key not in keys:
         return usual

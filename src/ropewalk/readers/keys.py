@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from ropewalk.errors import RopeError, each, flag, integer
 from ropewalk.readers.reading import Origin
@@ -14,6 +14,10 @@ MAX_ENTRIES = 10_000
 
 T = TypeVar("T")
 Check: TypeAlias = Callable[[str, Any], T]
+
+
+class MissingValue(RopeError):
+    """The source lacks a value, and the message ends with the override that supplies it."""
 
 
 class Entry(NamedTuple):
@@ -67,12 +71,20 @@ class Evidence:
     """The file's keys that supplied a value."""
     seen: set[str] = field(default_factory=set)
     """The paths of those keys, and of the ones they overrode."""
+    inert: dict[str, str] = field(default_factory=dict)
+    """Why keys in a RoPE dict have no effect, by their paths."""
+    lists: dict[tuple[int, Any], Any] = field(default_factory=dict)
+    """Checked lists, so that each layer does not check them again."""
     types: set[str] = field(default_factory=set)
     """Each `rope_type`, as spelled."""
 
     def take(self, entry: Entry, check: Check[T], label: str | None = None) -> T:
         """The checked value of `entry`, recorded as the origin of `label`."""
-        value = entry.checked(check)
+        if not isinstance(entry.value, list):
+            value = entry.checked(check)
+        elif (value := self.lists.get((id(entry.value), check), (None, None))[1]) is None:
+            value = entry.checked(check)
+            self.lists[id(entry.value), check] = entry.value, value  # holding the list keeps its id its own
         if label is not None:
             self.origins[label] = Origin(value, entry.source)
         if entry.key is not None:
@@ -167,6 +179,11 @@ def listing(name: str, value: Any) -> Sequence[Any]:
     return value
 
 
-def list_of(check: Check[T]) -> Check[tuple[T, ...]]:
-    """A check for a list whose items pass `check`."""
-    return lambda name, value: each(name, listing(name, value), check)
+@dataclass(frozen=True)
+class list_of(Generic[T]):
+    """A check for a list whose items pass `check`. Two for the same items are equal."""
+
+    check: Check[T]
+
+    def __call__(self, name: str, value: Any) -> tuple[T, ...]:
+        return each(name, listing(name, value), self.check)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ropewalk.errors import RopeError, non_negative
 from ropewalk.readers.keys import (
+    Check,
     Entry,
     Keys,
     Scope,
@@ -21,6 +22,7 @@ from ropewalk.readers.keys import (
 )
 from ropewalk.readers.model import Model
 from ropewalk.readers.reading import MAX_LAYERS, Origin
+from ropewalk.readers.vocabulary import affirming_key
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -49,6 +51,9 @@ _PER_LAYER = {
     "partial_rotary_factors": "partial_rotary_factor",
 }
 
+LISTS = frozenset({*_PER_LAYER, "no_rope_layers", "use_rope_layers", "no_rope_layer_interval", "yarn_only_types"})
+"""The keys that set layers apart in every family."""
+
 
 class Layer(NamedTuple):
     """What sets one layer apart."""
@@ -66,6 +71,8 @@ def count_layers(model: Model, keys: Keys) -> int | None:
     if listed and not keys.in_file("num_hidden_layers"):
         entry = listed[0]
         count: int | None = len(entry.value if isinstance(entry.value, str) else entry.checked(listing)) or None
+    elif model.family.blocks:
+        count = sum(keys.get(key, index) or 0 for key in model.family.blocks) or None
     else:
         count = keys.get("num_hidden_layers", whole)
         if count and keys.entries("num_hidden_layers")[0].key == "num_layers":
@@ -80,6 +87,13 @@ def find_layers(model: Model, keys: Keys, count: int) -> list[Layer]:
     kinds = [kind for kind in _kinds(model, keys, count) if kind != model.family.filler]
     if not kinds:
         raise RopeError(f"layer_types has nothing but {model.family.filler!r} entries")
+    if not model.known and len({kind for kind in kinds if kind not in NOT_ATTENTION}) > 1:
+        dicts = (model.config.get(key) for key in ("rope_scaling", "rope_parameters"))
+        if not any(isinstance(values, Mapping) and kinds[0] in values for values in dicts):
+            raise RopeError(
+                "layer_types lists several kinds of attention, and only the model's code says which of them rotate or "
+                "are scaled: load a copy of the config with rope_parameters for each kind, and null where none applies"
+            )
     own = _own_keys(model, keys, len(kinds))
     return list(map(Layer, kinds, _reasons(model, keys, kinds, own), own))
 
@@ -161,7 +175,7 @@ def _own_keys(model: Model, keys: Keys, count: int) -> list[Scope]:
             if not (str(number).isdecimal() and len(str(number)) < 9):
                 raise RopeError(f"{entry.source} is keyed by layer number, but has the key {show(number)}")
             if int(number) < count and values is not None:
-                scope = given(Entry(values, entry.source).checked(mapping), f"{entry.source}.")
+                scope = given(Entry(values, entry.source).checked(mapping), f"{entry.source}.{number}.")
                 own[int(number)] |= {key: scope[key] for key in scope if key in {*LAYER_KEYS, "rope_parameters"}}
     return own
 
@@ -169,9 +183,12 @@ def _own_keys(model: Model, keys: Keys, count: int) -> list[Scope]:
 def _switched_off(model: Model, keys: Keys) -> str | None:
     family = model.family
     if "*" in family.still:
+        if key := affirming_key(model.config):
+            raise RopeError(f"{show(key)} says that this model uses RoPE, but {family.name} attention never rotates")
         return f"{family.name} attention never rotates, whatever the config's keys say"
     for key, wanted in family.rotates_if.items():
-        if (found := keys.get(key, switch if isinstance(wanted, bool) else word)) != wanted:
+        check: Check[Any] = switch if isinstance(wanted, bool) else whole if isinstance(wanted, int) else word
+        if (found := keys.get(key, check)) != wanted:
             return f"{key} is {show(found)}"
     if family.null_base_is_off:
         inner = model.config.get("rope_parameters")
@@ -189,6 +206,8 @@ def _reasons(model: Model, keys: Keys, kinds: Sequence[str], own: Sequence[Scope
     still = () if model.config.get(family.still_needs or "", True) is None else family.still
     # Despite its name, no_rope_layers has 1 for a layer that rotates.
     flags = _per_layer(keys, "no_rope_layers", count) or _per_layer(keys, "use_rope_layers", count)
+    if not model.known and model.config.get("no_rope_layers") == []:
+        raise RopeError("no_rope_layers is empty, which leaves it to the model's code: list 1 or 0 for each layer")
     interval = None if flags else keys.get("no_rope_layer_interval", whole)
     usual = follow_pattern(family.pattern, keys, count) if family.still_by_pattern else kinds
     forced = _forced_layers(keys, count) if family.dense_prefix else set()

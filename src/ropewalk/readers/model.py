@@ -1,5 +1,6 @@
 """Finding the text model in a config, and its family."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,16 +8,13 @@ from typing import Any
 
 from ropewalk.errors import RopeError
 from ropewalk.readers.families import UNKNOWN, Family, Wrapper, table
-from ropewalk.readers.keys import Entry, Evidence, Keys, Scope, assumed, given, nearest, renamed, show, switch, word
+from ropewalk.readers.keys import Entry, Evidence, Keys, Scope, assumed, given, mapping, nearest, renamed, show, switch
+from ropewalk.readers.parts import TEXT_KEYS, describes_images, find_part, type_of
+from ropewalk.readers.vocabulary import affirming_key
 
-TEXT_KEYS = (
-    "text_config",
-    "llm_config",
-    "language_config",
-    "thinker_config",
-    "vlm_config",
-    "decoder",
-    "decoder_config",
+PAIRING_ADVICE = (
+    "only a model's code says how channels pair up: "
+    'pass pairing="half" (rotate_half, as in Llama) or pairing="interleaved" (as in GPT-J)'
 )
 
 ALIASES = {
@@ -33,7 +31,7 @@ _EASILY_MISSPELT = ("rope_theta", "rope_scaling", "rope_parameters", "partial_ro
 
 @dataclass(frozen=True)
 class Model:
-    """The part of a config that describes the text model."""
+    """The part of a config that describes one stack of layers, by default the text model."""
 
     config: Mapping[str, Any]
     family: Family
@@ -41,6 +39,49 @@ class Model:
     path: str = ""
     """The keys that lead to `config`, such as "text_config."."""
     notes: tuple[str, ...] = ()
+    wrappers: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+    """The configs around it, each with its path."""
+
+    @property
+    def known(self) -> bool:
+        """Whether the table has the family."""
+        return self.family.name != UNKNOWN.name
+
+    @cached_property
+    def code(self) -> str | None:
+        """The module that the checkpoint brings for its model, if any."""
+        classes = self.config.get("auto_map")
+        for key, target in classes.items() if isinstance(classes, Mapping) else ():
+            if str(key).startswith("AutoModel") and isinstance(target, str):
+                return target.rpartition("--")[2].partition(".")[0]
+        return None
+
+    @property
+    def foreign_code(self) -> bool:
+        """Whether that module is other than the one from which transformers' code for the family came."""
+        if self.code is None or not self.family.native:
+            return False
+        stem = re.sub("modell?ing|_", "", self.code.lower())
+        return self.family.code is not None or not (stem and self.family.name.replace("_", "").startswith(stem))
+
+    @cached_property
+    def own_spellings(self) -> frozenset[str]:
+        """The keys that the family is known to have."""
+        family = self.family
+        aliases = (key for keys in family.aliases.values() for key in keys)
+        return frozenset({*aliases, family.kinds_from.get("key", ""), family.pattern.get("period", "")})
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """The names that the family or the file has for kinds of layers."""
+        listed = self.config.get("layer_types")
+        own = (kind for kind in listed if isinstance(kind, str)) if isinstance(listed, list | tuple) else ()
+        return frozenset({*own, *self.family.labels.values(), *self.family.kind_defaults})
+
+    def inside(self, key: str) -> Scope:
+        """The entries of the dict under `key`, if there is one."""
+        entry = self.entries.get(key)
+        return given(entry.checked(mapping), f"{entry.source}.") if entry and entry.value else {}
 
     @cached_property
     def entries(self) -> Scope:
@@ -57,7 +98,8 @@ class Model:
                     f"{parent}.{key}": entry._replace(key=f"{parent}.{key}")
                     for key, entry in given(child, f"{self.path}{parent}.").items()
                 }
-        return renamed(reach, self.family.aliases), self.entries, renamed(self.entries, ALIASES)
+        usual = {key: entry for key, entry in self.entries.items() if key not in self.family.shadowed}
+        return renamed(reach, self.family.aliases), usual, renamed(self.entries, ALIASES)
 
     def assume(self, values: Mapping[str, Any]) -> Scope:
         """`values` as this family's defaults."""
@@ -68,58 +110,71 @@ class Model:
         return Keys(evidence, *self.spelled, self.assume(self.family.defaults))
 
 
-def find_model(config: Mapping[str, Any], pairing_given: bool) -> Model:
-    """The text model in `config`, which may be nested. Raises `RopeError` for one that cannot be read."""
+def find_model(config: Mapping[str, Any], pairing_given: bool, part: str | None = None) -> Model:
+    """The text model in `config`, which may be nested, or its `part`. Raises `RopeError` if it cannot be read."""
     known = table()
-    path, wrapper, notes = "", None, list[str]()
+    config, path, name = find_part(config, part)
+    wrapper, wrappers, notes = None, list[tuple[str, Mapping[str, Any]]](), list[str]()
     while True:
-        entry = given(config, path).get("model_type")
-        name = entry.checked(word) if entry else ""
+        child = next((key for key in TEXT_KEYS if isinstance(config.get(key), Mapping)), None)
+        if name in known.families or name in known.towers or child is None:
+            break
+        if child.startswith("decoder"):
+            notes.append(f"this is the decoder, {path}{child}; name another part to read that")
+        wrapper = known.wrappers.get(name, wrapper)
+        wrappers.append((path, config))
+        config, path = config[child], f"{path}{child}."
+        name = type_of(config, path)
         if wrapper and (not name or (wrapper.fixed and name not in known.families and name not in known.wrappers)):
             name = wrapper.text
-        child = next((key for key in TEXT_KEYS if isinstance(config.get(key), Mapping)), None)
-        if name in known.families or child is None:
-            break
-        notes += [
-            f"{path}{key} has no effect: the text model is described by {path}{child}"
-            for key in ("rope_theta", "rope_scaling", "rope_parameters")
-            if config.get(key) and config[key] != config[child].get(key)
-        ]
-        if child.startswith("decoder"):
-            notes.append(f"this is the decoder, {path}{child}; to read another part, pass that part's dict")
-        wrapper = known.wrappers.get(name, wrapper)
-        config, path = config[child], f"{path}{child}."
 
     while name not in known.families and name in known.wrappers:  # older files keep the text model's keys at the top
         wrapper = known.wrappers[name]
         if not (wrapper.fixed or "hidden_size" in config or "head_dim" in config):
             raise RopeError(f"this {name} config has no text_config, and so does not describe its text model")
         name = wrapper.text
-    model = Model(config, _family(name, config, wrapper, pairing_given), name or None, path, tuple(notes))
+    model = Model(config, _family(name, config, wrapper), name or None, path, tuple(notes), tuple(wrappers))
+    if not (model.known or pairing_given):
+        raise RopeError(f"{unknown_type(model)}, and {PAIRING_ADVICE}")
     _refuse(model)
     return model
 
 
-def _family(name: str, config: Mapping[str, Any], wrapper: Wrapper | None, pairing_given: bool) -> Family:
+def unknown_type(model: Model) -> str:
+    """The start of a message about a model of no known family."""
+    if not model.model_type:
+        return "the config has no model_type"
+    close = nearest(model.model_type, table().families, cutoff=0.8)
+    hint = f" (the nearest is {close!r})" if close else ""
+    return f"model type {show(model.model_type)} is not a known RoPE family{hint}"
+
+
+def _family(name: str, config: Mapping[str, Any], wrapper: Wrapper | None) -> Family:
     known = table()
-    if family := known.families.get(name):
+    # A checkpoint that brings its own code may have added RoPE under a familiar name.
+    if name in known.without_rope and "auto_map" not in config and not affirming_key(config):
+        raise RopeError(f"model type {name!r} does not use RoPE")
+    latent: dict[str, Any] = {"place": "latent", "softmax": True} if config.get("qk_rope_head_dim") else {}
+    if name == "mistral_params":
+        if config.get("dsa"):
+            return known.families["mistral_large4_text"]
+        # Mistral's code tells its first model, whose base is 10000, by the window.
+        defaults = {"rope_theta": 1e4 if config.get("sliding_window") else 1e6}
+        return replace(known.families[name], defaults=defaults, **latent)
+    if name == "baichuan" and config.get("hidden_size") not in (4096, 5120):
+        return UNKNOWN  # its size does not tell whether it has RoPE or ALiBi
+    if family := known.families.get(name) or known.towers.get(name):
         if family.place == "latent" and config.get("use_mla") is False:
             family = Family(name, native=False, notes=["use_mla is false, so the attention is Llama's"])
         return replace(family, defaults={**family.defaults, **wrapper.defaults}) if wrapper else family
-    # A checkpoint that brings its own code may have added RoPE under a familiar name.
-    if name in known.without_rope and "auto_map" not in config:
-        raise RopeError(f"model type {name!r} does not use RoPE")
-    if name in known.not_text and not pairing_given:
-        raise RopeError(f"model type {name!r} is not a text model: build its Rope yourself, with rw.axial for images")
-    if not pairing_given:
-        close = nearest(name, known.families, cutoff=0.8)
-        problem = f"model type {show(name)} is not a known RoPE family" if name else "the config has no model_type"
+    if "_class_name" in config and "model_type" not in config:
+        raise RopeError(f"the diffusers class {show(config['_class_name'])} has no RoPE, or one that is not known here")
+    if describes_images(config) or (name in known.not_text and re.search("vis|vit|video|sam|eomt|_dit", name)):
         raise RopeError(
-            f"{problem}{f' (the nearest is {close!r})' if close else ''}, and only a model's code says how channels "
-            'pair up: pass pairing="half" (rotate_half, as in Llama) or pairing="interleaved" (as in GPT-J)'
+            f"this is not a text model, and how a {show(name or 'nameless')} tower rotates is not known here: "
+            "if it does, build its Rope with rw.axial, and confirm it with rw.check(..., axes=True)"
         )
-    latent = bool(config.get("qk_rope_head_dim"))
-    return replace(UNKNOWN, place="latent", softmax=True) if latent else UNKNOWN
+    return replace(UNKNOWN, **latent)
 
 
 def _refuse(model: Model) -> None:
@@ -134,8 +189,9 @@ def _refuse(model: Model) -> None:
 
 
 def _refuse_misspelling(key: str, entry: Entry, entries: Scope) -> None:
-    """Other keys at the top are none of our business, but a slip in one of these would leave a default in force."""
-    if key not in _EASILY_MISSPELT and key.strip()[:1].lower() in "rp" and len(key) < 24:
-        meant = nearest(key, _EASILY_MISSPELT, cutoff=0.89)
+    """A slip in one of these may no longer look like a RoPE key, and would leave a default in force."""
+    if key not in _EASILY_MISSPELT and key.strip()[:1].lower() in "rp":
+        similar = [usual for usual in _EASILY_MISSPELT if abs(len(usual) - len(key)) < 3]
+        meant = nearest(key, similar, cutoff=0.89)
         if meant and meant not in entries and key != "partial_rotary_factors":
             raise RopeError(f"unknown key {show(entry.source)}: did you mean {meant!r}?")

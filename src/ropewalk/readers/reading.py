@@ -47,6 +47,8 @@ class Reading:
     """Where transformers reads the same file differently."""
     counted: bool = True
     """False if the source does not say how many layers there are; `groups` then describes a single one."""
+    inert: Mapping[str, str] = field(default_factory=dict)
+    """The keys that look as if they bore on positions, each with the reason why it has no effect."""
 
     @property
     def layers(self) -> list[Rope | None]:

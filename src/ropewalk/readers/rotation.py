@@ -1,15 +1,18 @@
 """The `Rope` of one layer of a config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from ropewalk.axes import MAX_HEAD_DIM, mrope
+from ropewalk.axes import MAX_HEAD_DIM, mrope, take_turns
 from ropewalk.errors import RopeError, finite, integer, non_negative, positive
-from ropewalk.readers.keys import Evidence, Keys, list_of, show, switch, whole
+from ropewalk.readers.axial import axial_arguments
+from ropewalk.readers.dialects import own_query_scaling, own_scheme
+from ropewalk.readers.keys import Evidence, Keys, MissingValue, Scope, list_of, show, switch, whole
 from ropewalk.readers.layers import NOT_ATTENTION, Layer
 from ropewalk.readers.model import Model
 from ropewalk.readers.reading import Group, Origin
-from ropewalk.readers.schemes import INERT_KEYS, MAXIMUM, ORIGINAL, original_length, read_scheme
+from ropewalk.readers.schemes import INERT_KEYS, MAXIMUM, ORIGINAL, original_length, read_scheme, refuse_unsettled_keys
 from ropewalk.readers.scopes import layer_keys, rope_dict
 from ropewalk.rope import Rope
 from ropewalk.scaling import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN, yarn_gain
@@ -25,21 +28,55 @@ def read_layer(model: Model, layer: Layer, evidence: Evidence, overrides: Mappin
         return Group((), None, layer.kind, layer.kind not in NOT_ATTENTION, origins={"rotates": reason})
 
     keys = layer_keys(model, layer, label, evidence, found)
-    scaling = overrides["scaling"] if "scaling" in overrides else read_scheme(keys, found.inner, model.family)
     base = positive("base", overrides["base"]) if "base" in overrides else _base(keys)
+    if "scaling" in overrides:
+        refuse_unsettled_keys(found.inner, overrides)
+        scaling = overrides["scaling"]
+    else:
+        scaling = _scheme(model, keys, found.inner, lambda: _slice(model, keys, None, base, overrides)["rotary_dim"])
     geometry = _slice(model, keys, scaling, base, overrides)
-    axes = None if "axes" in overrides else _axes(model, keys, geometry["rotary_dim"] // 2)
-    conventions = _conventions(model, keys) | _attention_factors(model, keys, scaling, overrides)
-    rope = Rope(**{"scaling": scaling, "axes": axes, **conventions, **overrides, **geometry})
+    arguments = {"scaling": scaling, **_conventions(model, keys), **_attention_factors(model, keys, scaling, overrides)}
+    if model.family.axial and "axes" not in overrides:
+        arguments |= axial_arguments(model.family, model.keys(keys.evidence), geometry["rotary_dim"], base)
+        if arguments["scaling"] is not scaling and "scaling" in overrides:
+            raise RopeError(
+                f"a {model.family.name} model's own frequencies are {arguments['scaling']!r}, which scaling= would "
+                "drop: load it without, and build on that scheme"
+            )
+    elif "axes" not in overrides:
+        arguments["axes"] = _axes(model, keys, geometry["rotary_dim"] // 2, "pairing" in overrides)
+    rope = Rope(**{**arguments, **overrides, **geometry})
 
     trained, extended = _lengths(keys, scaling)
     evidence.origins |= {name: Origin(value, "override") for name, value in overrides.items()}
-    evidence.notes += [
-        f"{entry.source} = {show(entry.value)} has no effect here"
-        for key, entry in found.inner.items()
-        if entry.key and entry.source not in evidence.seen and key not in INERT_KEYS
-    ]
+    for key, entry in found.inner.items():
+        if entry.key and entry.source not in evidence.seen:
+            evidence.inert[entry.source] = (
+                "an override decides" if "scaling" in overrides else "the scheme has no use for it"
+            )
+            evidence.notes += [f"{entry.source} = {show(entry.value)} has no effect here"] * (key not in INERT_KEYS)
     return Group((), rope, layer.kind, True, trained, extended, evidence.origins)
+
+
+def _scheme(model: Model, keys: Keys, inner: Scope, width: Callable[[], int]) -> Scaling | None:
+    family = model.family
+    scheme = read_scheme(keys, inner, family, width)
+    if scheme is None:
+        return own_scheme(model, keys.evidence)
+    if family.axial:
+        raise RopeError(f"{keys.evidence.origins['scheme'].source} names a scheme, but {family.name} models take none")
+    if not model.foreign_code or not any(entry.key for entry in inner.values()):
+        return scheme
+    defaults = (family.code or {}).get(model.code or "")
+    if defaults is None or not isinstance(scheme, YaRN) or ("mscale" in defaults and scheme.amplitude):
+        raise RopeError(
+            f"auto_map shows that this checkpoint brings its own code, {show(model.code)}, which need not scale as "
+            f"{family.name} models do ({type(scheme).__name__}): pass scaling= as that code has it; or, to run it on "
+            "transformers' own code, load a copy of the config without auto_map"
+        )
+    missing: dict[str, Any] = {name: value for name, value in defaults.items() if name not in inner}
+    keys.evidence.origins |= {name: Origin(value, f"{model.code} default") for name, value in missing.items()}
+    return replace(scheme, **missing)
 
 
 def _base(keys: Keys) -> float:
@@ -61,9 +98,10 @@ def _base(keys: Keys) -> float:
 def _head_dim(model: Model, keys: Keys) -> int:
     if head_dim := keys.get("head_dim", whole):
         return head_dim
-    hidden, heads = (
-        keys.require(name, whole, "nor a head_dim: pass head_dim=") for name in ("hidden_size", "num_attention_heads")
-    )
+    hidden, heads = (keys.get(name, whole) for name in ("hidden_size", "num_attention_heads"))
+    if not (hidden and heads):
+        missing = "num_attention_heads" if hidden else "hidden_size"
+        raise MissingValue(f"the config has no {missing}, nor a head_dim: pass head_dim=")
     head_dim = model.family.head_multiple * hidden // heads
     keys.evidence.origins["head_dim"] = Origin(head_dim, "from hidden_size and num_attention_heads")
     return head_dim
@@ -84,7 +122,6 @@ def _slice(
     if "rotary_dim" in overrides:
         width = integer("rotary_dim", overrides["rotary_dim"])
     elif latent or isinstance(scaling, Proportional):
-        keys.evidence.seen |= {entry.source for entry in keys.entries("partial_rotary_factor")}
         width = min(latent or head_dim, head_dim)
     else:
         width = _width(keys, head_dim) or head_dim - start
@@ -119,10 +156,12 @@ def _width(keys: Keys, head_dim: int) -> int | None:
 def _conventions(model: Model, keys: Keys) -> dict[str, Any]:
     family = model.family
     pairing, source = family.pairing, f"{family.name} family"
-    # Elsewhere the key is left over from a training framework, and the converter has already permuted the weights.
+    # Elsewhere the key may be left over from a training framework, with the weights permuted since.
     if "rope_interleave" in family.reads or (family.place == "latent" and pairing == "interleaved"):
         for entry in keys.entries("rope_interleave")[:1]:
             pairing, source = "interleaved" if keys.evidence.take(entry, switch) else "half", entry.source
+    elif "rope_interleave" in family.aliases and keys.get("rope_interleave", switch):
+        pairing, source = "interleaved", keys.evidence.origins.pop("rope_interleave").source
     keys.evidence.origins["pairing"] = Origin(pairing, source)
     if family.reverse:
         keys.evidence.origins["reverse"] = Origin(True, f"{family.name} family")
@@ -135,8 +174,10 @@ def _attention_factors(
     """What the checkpoint asks of attention besides the rotation."""
     factors: dict[str, Any] = {}
     if model.family.softmax and scaling is not None:
-        if "scaling" in overrides:
+        if "scaling" in overrides or not keys.entries("rope_type"):
             mscale = getattr(scaling, "mscale_all_dim", 0)
+        elif keys.get("apply_yarn_scaling", switch) is False:
+            mscale = 0
         else:
             mscale = keys.get("mscale_all_dim", non_negative)
         if mscale:
@@ -145,22 +186,32 @@ def _attention_factors(
             keys.evidence.origins["softmax_scale_factor"] = Origin(gain * gain, "mscale_all_dim, in latent attention")
     if beta := keys.get("llama_4_scaling_beta", finite):
         factors["query_scaling"] = beta, original_length(keys)
+    elif query_scaling := own_query_scaling(model, keys.evidence):
+        factors["query_scaling"] = query_scaling
     return factors
 
 
-def _axes(model: Model, keys: Keys, pairs: int) -> tuple[int, ...] | None:
+def _axes(model: Model, keys: Keys, pairs: int, pairing_given: bool) -> tuple[int, ...] | None:
     layout = model.family.axes
     if layout == "alternating":
         return tuple(pair % 2 for pair in range(pairs))
     sections = keys.get("mrope_section", list_of(whole))
     if sections is None:
+        if not model.known and ("mrope" in keys.evidence.types or keys.in_file("mrope_interleaved")):
+            raise RopeError("the config asks for M-RoPE, but has no mrope_section: pass axes=")
+        for entry in keys.entries("mrope_interleaved"):
+            if entry.key == "interleaved" and entry.value and not pairing_given:
+                raise RopeError(
+                    f"{entry.source} has no mrope_section to interleave: if it means channels, pass pairing="
+                )
         return None
     if (interleaved := keys.get("mrope_interleaved", switch)) is not None and layout != "time_last":
         layout = "interleaved" if interleaved else "chunked"
     source = keys.evidence.origins["mrope_section"].source
+    if layout is None and not model.known:
+        raise RopeError(f"only the model's code says whether the axes of {source} are interleaved: pass axes=")
     if layout == "interleaved" and len(sections) == 3:
-        # The first axis takes whatever the others leave, so the sections need not add up.
-        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+        return take_turns(sections, pairs)
     if sum(sections) != pairs:
         raise RopeError(f"mrope_section {show(list(sections))} ({source}) must add up to the {pairs} rotated pairs")
     if layout != "time_last":

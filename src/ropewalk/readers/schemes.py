@@ -8,6 +8,7 @@ from typing import Any
 from ropewalk.errors import RopeError, finite, non_negative, positive
 from ropewalk.readers.families import Family
 from ropewalk.readers.keys import Check, Keys, Scope, list_of, nearest, show, switch, whole, word
+from ropewalk.readers.vocabulary import spelling, topic
 from ropewalk.scaling import (
     NTK,
     DynamicNTK,
@@ -15,6 +16,7 @@ from ropewalk.scaling import (
     Linear,
     Llama3,
     LongRoPE,
+    PerPair,
     Proportional,
     Scaling,
     YaRN,
@@ -112,6 +114,11 @@ def _proportional(keys: Keys) -> Scaling:
     return Proportional(1.0 if fraction is None else fraction, keys.get("factor", positive) or 1.0)
 
 
+def whole_ladder_ntk(factor: float, width: int) -> Scaling:
+    """The "ntk" of Alibaba's GTE models: the base grows by `factor`, and every pair slows by one more step of it."""
+    return PerPair([factor ** ((2 * pair + 2) / width) for pair in range(width // 2)])
+
+
 _READERS: dict[str, Callable[[Keys], Scaling | None]] = {
     "default": lambda keys: None,
     "linear": lambda keys: Linear(_factor(keys)),
@@ -157,8 +164,15 @@ def refuse_unknown_keys(inner: Scope, known: frozenset[str] = KNOWN_KEYS) -> Non
             raise RopeError(f"unknown key {show(entry.source)}: the nearest known key is {nearest(key, known)!r}")
 
 
-def read_scheme(keys: Keys, inner: Scope, family: Family) -> Scaling | None:
-    """The scheme that the RoPE dict `inner` names. `keys` finds its values, inside it or out."""
+def refuse_unsettled_keys(inner: Scope, overrides: Mapping[str, Any]) -> None:
+    """`scaling=` stands for the scheme's keys, known or not, but not for the rest of a RoPE dict."""
+    topics = {key: topic(spelling(key)) or topic(spelling(f"rope_{key}")) for key in inner}
+    own = {key for key, about in topics.items() if about in overrides or about in ("other", "scaling")}
+    refuse_unknown_keys(inner, KNOWN_KEYS | {key for key in own if "layer" not in key})
+
+
+def read_scheme(keys: Keys, inner: Scope, family: Family, width: Callable[[], int]) -> Scaling | None:
+    """The scheme that the RoPE dict `inner` names. `keys` finds its values, and `width` counts the rotated channels."""
     spelled = keys.get("rope_type", lambda name, value: _SYNONYMS.get(found := word(name, value), found), "scheme")
     keys.evidence.types |= {entry.value for entry in keys.entries("rope_type")[:1]}
     name = family.types.get(spelled or "", spelled or "default")
@@ -166,6 +180,9 @@ def read_scheme(keys: Keys, inner: Scope, family: Family) -> Scaling | None:
         scheme: Any = registered[name]
         refuse_unknown_keys(inner, KNOWN_KEYS | {field.name for field in fields(scheme) if field.init})
         return _users_scheme(keys, name, inner)
+    if name == "whole_ladder_ntk":
+        refuse_unknown_keys(inner)
+        return whole_ladder_ntk(_factor(keys), width())
     if name not in _READERS:
         raise RopeError(
             f"unknown rope_type {show(name)}: the nearest known type is {nearest(name, [*_READERS, *registered])!r}. "

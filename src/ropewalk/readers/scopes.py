@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ropewalk.errors import RopeError
 from ropewalk.readers.keys import Entry, Evidence, Keys, Scope, given, listing, mapping, renamed, show
-from ropewalk.readers.layers import ATTENTION, FULL, LAYER_KEYS, SLIDING, Layer
+from ropewalk.readers.layers import ATTENTION, FULL, LAYER_KEYS, NOT_ATTENTION, SLIDING, Layer
 from ropewalk.readers.model import Model
 from ropewalk.readers.schemes import ALIASES, GEOMETRY_KEYS, MAXIMUM, ORIGINAL, refuse_unknown_keys
 
@@ -19,6 +19,8 @@ KIND_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
     "compress": {"rope_theta": ("compress_rope_theta",)},
 }
 """Outer keys that hold for one kind of layer."""
+
+DICTS = ("rope_scaling", "rope_parameters")
 
 _WIDTH_KEYS = frozenset({"head_dim", "qk_rope_head_dim"})
 
@@ -37,7 +39,7 @@ def rope_dict(model: Model, layer: Layer, label: str, evidence: Evidence) -> Rop
     """The dict for a layer whose kind goes by `label`, or None where it is null."""
     family = model.family
     outer = model.entries | layer.own
-    found = [outer[key] for key in ("rope_scaling", "rope_parameters") if key in outer and outer[key].value]
+    found = [outer[key] for key in DICTS if key in outer and outer[key].value]
     if not found and family.parameters:
         found = [Entry(family.parameters, f"{family.name} default")]
     only = model.entries.get("yarn_only_types")
@@ -45,11 +47,16 @@ def rope_dict(model: Model, layer: Layer, label: str, evidence: Evidence) -> Rop
     scopes, beneath, nested = list[Scope](), Scope(), False
     for entry in found:
         values, path = evidence.take(entry, mapping), f"{entry.source}."
+        if entry.key:  # until some layer takes it
+            unused = (path + str(key) for key, value in values.items() if value is not None)
+            evidence.inert |= {source: "no layer takes it" for source in unused if source not in evidence.inert}
         if names := [key for key, value in values.items() if isinstance(value, Mapping) or key in ATTENTION]:
             nested, name = True, _nested_name(entry, names, label)
             beneath |= _beside(values, names, path)
+            _refuse_unknown_kinds(model, names, path)
             if values[name] is None:
                 return None
+            evidence.seen.add(f"{path}{name}")
             values, path = values[name], f"{path}{name}."
             values = Entry(values, path[:-1]).checked(mapping)
         elif covered is not None and label not in covered:
@@ -61,6 +68,7 @@ def rope_dict(model: Model, layer: Layer, label: str, evidence: Evidence) -> Rop
     if not nested and family.parameters.get(label, True) is None:
         return None
     if len(scopes) == 2:
+        refuse_unknown_keys(scopes[1])
         beneath |= {key: entry for key, entry in scopes[1].items() if key in GEOMETRY_KEYS}
         evidence.notes.append("rope_scaling takes the place of rope_parameters, which keeps only its base and widths")
     return RopeDict(scopes[0] if scopes else {}, beneath, nested)
@@ -75,6 +83,12 @@ def _nested_name(entry: Entry, names: list[Any], label: str) -> Any:
     raise RopeError(f"{entry.source} is nested by layer type, {show(names)}, but {problem}")
 
 
+def _refuse_unknown_kinds(model: Model, names: list[Any], path: str) -> None:
+    for name in names:
+        if name not in model.kinds and name not in ATTENTION and name not in NOT_ATTENTION:
+            raise RopeError(f"unknown key {show(f'{path}{name}')}: it is not a layer type of this model")
+
+
 def _beside(values: Mapping[Any, Any], names: list[Any], path: str) -> Scope:
     """The plain keys that some files leave between the dicts of the layer kinds."""
     beside = given(values, path)
@@ -85,6 +99,10 @@ def _beside(values: Mapping[Any, Any], names: list[Any], path: str) -> Scope:
         if key not in {"rope_type", "type", ORIGINAL, MAXIMUM, *GEOMETRY_KEYS}:
             raise RopeError(f"{entry.source} stands beside the layer types: put it inside those that it is for")
     return {key: beside[key] for key in beside.keys() & {ORIGINAL, *GEOMETRY_KEYS}}
+
+
+def _is_proportional(*dicts: Any) -> bool:
+    return any(isinstance(values, Mapping) and values.get("rope_type") == "proportional" for values in dicts)
 
 
 def layer_keys(model: Model, layer: Layer, label: str, evidence: Evidence, rope: RopeDict) -> Keys:
@@ -101,6 +119,8 @@ def layer_keys(model: Model, layer: Layer, label: str, evidence: Evidence, rope:
     # An outer key that describes the other layers neither counts for this one nor is overridden.
     hidden = {*for_kind, *layer.own, *kind_defaults.keys() & _WIDTH_KEYS}
     hidden |= {"rope_theta"} if label in family.own_base else set()
+    if _is_proportional(*family.parameters.values()) and not _is_proportional(family.parameters.get(label)):
+        hidden.add("partial_rotary_factor")
     outer = [{key: scope[key] for key in LAYER_KEYS - hidden if key in scope} for scope in model.spelled]
 
     inner = [{key: entry for key, entry in rope.inner.items() if key != MAXIMUM}, renamed(rope.inner, ALIASES)]

@@ -3,51 +3,68 @@
 import json
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ropewalk.errors import RopeError
-from ropewalk.extras import require
+from ropewalk.readers.hub import download
+from ropewalk.readers.vocabulary import spelling, topic
 
 MAX_BYTES = 16 * 2**20
+MAX_VALUES = 10**6
 MAX_DEPTH = 32
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+PIPELINE = "model_index.json"
+NAMES = ("config.json", PIPELINE, "params.json")
+"""The files that may describe a folder, in order of precedence."""
+
+_SCHEME_KEYS = ("factor", "type", "original_max_position_embeddings")
+_CONTAINERS = (dict, list, tuple)
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?")
+_SUBFOLDER = re.compile(r"\w[\w. -]*(?:/\w[\w. -]*)*/?")
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
-    """The local file that `source` names. A string that looks like `owner/name` and is no path is a hub id."""
+def locate(source: str | os.PathLike[str], revision: str | None = None, subfolder: str | None = None) -> Path:
+    """The local file that `source` names. A string like `owner/name[@revision]` that is no path is a hub id."""
     if source == "":
         raise RopeError("the source is an empty string: give a config.json, its folder, a .gguf file or a hub id")
+    if subfolder and not _SUBFOLDER.fullmatch(subfolder):
+        raise RopeError(f"subfolder must be a path inside the model's folder, got {subfolder[:200]!r}")
     path = Path(os.path.expanduser(source))
-    if os.path.isdir(path):
-        if not os.path.exists(path / "config.json"):
-            raise RopeError(f"there is no config.json in the folder {path}: name the config or .gguf file itself")
-        return path / "config.json"
     if os.path.exists(path):
-        return path
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and path.suffix.lower() not in (".json", ".gguf"):
-        return _download(source)
+        if revision:
+            raise RopeError(f"{path} is a local path, and only a hub id has a revision")
+        return _in_folder(path / (subfolder or "")) if subfolder or path.is_dir() else path
+    if isinstance(source, str) and (hub := _HUB_ID.fullmatch(source)) and path.suffix.lower() not in (".json", ".gguf"):
+        if revision and hub[2] not in (None, revision):
+            raise RopeError(f"{source} names another revision than {revision!r}")
+        return download(hub[1], NAMES, revision or hub[2], subfolder and subfolder.rstrip("/"))
     raise RopeError(f"there is no file or folder {path} (a hub id has the form owner/name)")
 
 
-def _download(repo: str) -> Path:
-    require("hf", "huggingface_hub")
-    from huggingface_hub import errors, hf_hub_download
+def _in_folder(folder: Path) -> Path:
+    for name in NAMES:
+        if os.path.exists(folder / name):
+            return folder / name
+    raise RopeError(f"there is no config.json in the folder {folder}: name the config or .gguf file itself")
 
-    try:
-        return Path(hf_hub_download(repo, "config.json"))
-    except Exception as error:  # its HTTP client's own errors come through too
-        causes = {
-            errors.GatedRepoError: "that model is gated: accept its terms and run `hf auth login`",
-            errors.RepositoryNotFoundError: "the hub has no such model, or it is private",
-            errors.LocalEntryNotFoundError: "the hub cannot be reached and the config is not in its cache",
-            errors.EntryNotFoundError: "that model has no config.json",
-        }
-        other = f"the hub did not give its config ({' '.join(str(error).split())[:200]})"
-        cause = next((text for kind, text in causes.items() if isinstance(error, kind)), other)
-        raise RopeError(f"{repo} is not a local path, and {cause}") from error
+
+def locate_part(
+    source: str | os.PathLike[str], part: str | None, revision: str | None = None, subfolder: str | None = None
+) -> tuple[Path, str | None]:
+    """As `locate`, with what is left of `part`: in a diffusers pipeline, it starts with a component's folder."""
+    path = locate(source, revision, subfolder)
+    if path.name != PIPELINE:
+        return path, part
+    components = [name for name, value in read_json(path).items() if isinstance(value, list) and any(value)]
+    name, _, rest = (part or "transformer").partition(".")
+    if name not in components:
+        raise RopeError(f"the pipeline has no part {name[:60]!r}: it has {reprlib.repr(components)}")
+    if os.path.isfile(os.path.expanduser(source)):
+        source = path.parent
+    return locate(source, revision, f"{subfolder.rstrip('/')}/{name}" if subfolder else name), rest or None
 
 
 def is_gguf(path: Path) -> bool:
@@ -71,6 +88,10 @@ def read_json(path: Path) -> dict[str, Any]:
         raise RopeError(f"{path} is past the limit of {MAX_BYTES >> 20} MiB for a config: is it a weights file?")
     if data.startswith(b"version https://git-lfs"):
         raise RopeError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    if data.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"<"):
+        raise RopeError(f"{path} is a web page, not the file itself: download it from its raw or resolve link")
+    if data.count(b",") + data.count(b"[") + data.count(b"{") > MAX_VALUES:
+        raise RopeError(f"{path} is past the limit of {MAX_VALUES} values for a config")
     try:
         config = json.loads(data, object_pairs_hook=_unambiguous)
     except RecursionError:
@@ -88,23 +109,26 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON lets the last of two equal keys win, so a pasted rope_scaling would be lost to a later null."""
     values = dict(pairs)
     for key, value in pairs if len(values) < len(pairs) else ():
-        if key.startswith("rope_") and value is not None and value != values[key]:
+        if value is not None and value != values[key] and (key in _SCHEME_KEYS or topic(spelling(key))):
             raise RopeError(f"the config has {key[:60]} twice, with different values: remove one")
     return values
 
 
 def as_mapping(source: Any) -> Mapping[str, Any]:
     """A dict itself, or the keys of a transformers config. Raises `RopeError` if it is nested too deeply."""
-    config = source.to_dict() if hasattr(source, "to_dict") and not isinstance(source, type) else source
-    if not isinstance(config, Mapping):
+    found = source.to_dict() if hasattr(source, "to_dict") and not isinstance(source, type) else source
+    if not isinstance(found, Mapping):
         raise TypeError(
             f"source must be a path, a hub id, a dict or a transformers config, got {type(source).__name__}"
             + (": pass its .config" if hasattr(source, "config") else "")
         )
+    config: Mapping[str, Any] = found
+    if type(source).__module__.startswith("transformers.models."):  # it runs on transformers' code, whatever it brought
+        config = {key: value for key, value in config.items() if key != "auto_map"}
     level: list[Any] = [config]
     for _ in range(MAX_DEPTH):
         children = (child for item in level for child in (item.values() if isinstance(item, Mapping) else item))
-        level = list({id(child): child for child in children if isinstance(child, dict | list | tuple)}.values())
+        level = list({id(child): child for child in children if isinstance(child, _CONTAINERS) and child}.values())
     if level:
         raise RopeError(f"the config is nested past the limit of {MAX_DEPTH} levels")
     return config

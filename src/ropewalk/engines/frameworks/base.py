@@ -10,7 +10,7 @@ import numpy as np
 from ropewalk.engines import generic
 from ropewalk.engines.form import PER_TOKEN, POSITIONS, Form, Numbers, plain_form
 from ropewalk.engines.plan import Plan, derive
-from ropewalk.engines.shapes import FLOATS, check_position_dtype, dtype_name
+from ropewalk.engines.shapes import FLOATS, check_angles, check_position_dtype, dtype_name
 from ropewalk.engines.values import check_finite, check_which
 from ropewalk.errors import ArrayTypeError, RopeError
 
@@ -108,11 +108,24 @@ class Framework:
         (both,) = self.run(derive("table", plan), form, operands, Numbers())
         return tuple(space.xp.stack([both[:, :pairs], both[:, pairs:]]).reshape(2, *shape[1:], pairs))
 
-    def query_scale(self, positions: Any, beta: float, original_length: int) -> Any:
-        """1 + beta ln(1 + floor(p / original_length)), which is taken as 1 before position 0."""
+    def turn(self, arrays: Sequence[Any], angles: Any, layout: str, start: int, interleaved: bool) -> tuple[Any, ...]:
+        """Rotate by the caller's angles, in ordinary operations that the framework differentiates."""
+        named = {f"array {index}": array for index, array in enumerate(arrays)}
+        for name, array in {**named, "angles": angles}.items():
+            if not isinstance(array, self.array_type):
+                raise self.foreign(name, array)
+        angles = angles.reshape(check_angles(named, angles, layout, start))
+        return generic.turn_by(self.space(*arrays, angles), arrays, angles, layout.index("h"), start, interleaved)
+
+    def query_scale(self, positions: Any, beta: float | str, original_length: int) -> Any:
+        """1 + beta ln(1 + floor(p / original_length)), or the log-n scale. Both are 1 before position 0."""
         check_position_dtype("positions", positions)
         space = self.space(positions)
         if positions.itemsize < 4:
             positions = space.cast(positions, "int32")
+        if isinstance(beta, str):
+            late = space.xp.where(positions >= original_length, positions, original_length - 1)
+            scale = space.xp.log1p(space.cast(late, self.table_dtype)) / math.log(original_length)
+            return space.xp.where(positions >= original_length, scale, 1.0)
         periods = space.xp.where(positions > 0, positions, 0) // original_length
         return 1 + beta * space.xp.log1p(space.cast(periods, self.table_dtype))
