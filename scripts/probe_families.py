@@ -24,10 +24,10 @@ from trials import YARN, trials, with_inner
 
 from ropewalk import RopeError
 from ropewalk.readers.config import read_model
+from ropewalk.readers.config.layers import NOT_ATTENTION
+from ropewalk.readers.config.model import Model
 from ropewalk.readers.families import FOLDER, Family, merge, stated
 from ropewalk.readers.keys import Evidence
-from ropewalk.readers.layers import NOT_ATTENTION
-from ropewalk.readers.model import Model
 from ropewalk.readers.reading import Reading
 
 TABLE = FOLDER / "probed.json"

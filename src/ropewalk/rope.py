@@ -272,7 +272,7 @@ class Rope:
 
     def to_config(self) -> dict[str, Any]:
         """This rotation as transformers' `rope_parameters`. Raises `RopeError` where they cannot express it."""
-        from ropewalk.readers.export import to_config  # only the readers know foreign key names
+        from ropewalk.writers.parameters import to_config  # only readers and writers know foreign key names
 
         return to_config(self)
 

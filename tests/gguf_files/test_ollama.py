@@ -6,8 +6,8 @@ import pytest
 from gguf_writing import YARN, write_gguf
 
 import ropewalk as rw
+from ropewalk.checking.comparison import compare
 from ropewalk.readers import read
-from ropewalk.readers.comparison import compare
 
 L0 = "original_max_position_embeddings"
 HF_YARN = {"rope_type": "yarn", "factor": 4.0, L0: 32768}

@@ -6,7 +6,7 @@ from gguf_writing import YARN, gguf, llama3_divisors, write_gguf
 
 import ropewalk as rw
 from ropewalk.readers import read
-from ropewalk.readers.gguf_architectures import ARCHITECTURES, REFUSED
+from ropewalk.readers.gguf.architectures import ARCHITECTURES, REFUSED
 
 WINDOW = {"attention.sliding_window": 512}
 LONGROPE = {"rope_factors_short": [1] * 48, "rope_factors_long": [4] * 48}

@@ -9,10 +9,10 @@ import pytest
 
 import ropewalk as rw
 from ropewalk.readers import read
-from ropewalk.readers.differences import OPTIONAL_KEYS
+from ropewalk.readers.config.differences import OPTIONAL_KEYS
+from ropewalk.readers.config.layers import LAYER_KEYS
+from ropewalk.readers.config.schemes import KNOWN_KEYS
 from ropewalk.readers.families import table
-from ropewalk.readers.layers import LAYER_KEYS
-from ropewalk.readers.schemes import KNOWN_KEYS
 
 L0 = "original_max_position_embeddings"
 DICTS = [

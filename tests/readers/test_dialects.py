@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ropewalk as rw
-from ropewalk.readers.comparison import compare
+from ropewalk.checking.comparison import compare
 
 L0 = "original_max_position_embeddings"
 SIZES = {"hidden_size": 512, "num_attention_heads": 4, "num_hidden_layers": 2}

@@ -15,8 +15,8 @@ from tiny import model_class
 from torch.overrides import TorchFunctionMode
 
 import ropewalk as rw
+from ropewalk.checking.comparison import compare
 from ropewalk.readers import read
-from ropewalk.readers.comparison import compare
 from ropewalk.readers.families import table
 
 TOWERS = table().towers

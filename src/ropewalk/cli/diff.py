@@ -18,7 +18,7 @@ def diff(
 
     The exit status is 0 if they do, 1 if they differ and 2 if one cannot be read.
     """
-    from ropewalk.readers.comparison import compare
+    from ropewalk.checking.comparison import compare
     from ropewalk.readers.reading import spans
 
     comparison = compare(a, b, part)

@@ -10,9 +10,9 @@ import numpy as np
 from ropewalk.errors import RopeError
 from ropewalk.methods import Blend, Native
 from ropewalk.readers import Reading, read
+from ropewalk.readers.config.model import find_model
+from ropewalk.readers.config.schemes import ORIGINAL
 from ropewalk.readers.keys import Evidence, whole
-from ropewalk.readers.model import find_model
-from ropewalk.readers.schemes import ORIGINAL
 from ropewalk.rope import Rope
 from ropewalk.scaling import PerPair, YaRN
 

@@ -15,7 +15,7 @@ from ropewalk.errors import RopeError
 from ropewalk.extras import require
 from ropewalk.methods import Native
 from ropewalk.readers import read
-from ropewalk.readers.gguf_file import _read_one, _Reader, read_contents
+from ropewalk.readers.gguf.file import _read_one, _Reader, read_contents
 from ropewalk.scaling import YaRN
 from ropewalk.writers import files
 from ropewalk.writers.config import alike, sliding_layers

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from ropewalk.axes import mrope
 from ropewalk.errors import RopeError, each, integer, positive
-from ropewalk.readers import load, schemes
+from ropewalk.readers import load
+from ropewalk.readers.config import schemes
 from ropewalk.readers.keys import given, mapping, renamed, show, switch, whole
 from ropewalk.rope import Pairing, Rope
 from ropewalk.scaling import DynamicNTK, Linear, LongRoPE, Proportional, YaRN

@@ -7,11 +7,11 @@ from typing import Any
 
 from ropewalk.axes import mrope
 from ropewalk.errors import RopeError, finite, flag, integer, positive
-from ropewalk.readers import gguf_ollama
-from ropewalk.readers.gguf_architectures import ARCHITECTURES, REFUSED, USUAL_BASE, Architecture, Sliding
-from ropewalk.readers.gguf_file import read_contents
-from ropewalk.readers.gguf_keys import Keys, count, word
-from ropewalk.readers.gguf_scaling import original_length, scaled
+from ropewalk.readers.gguf import ollama
+from ropewalk.readers.gguf.architectures import ARCHITECTURES, REFUSED, USUAL_BASE, Architecture, Sliding
+from ropewalk.readers.gguf.file import read_contents
+from ropewalk.readers.gguf.keys import Keys, count, word
+from ropewalk.readers.gguf.scaling import original_length, scaled
 from ropewalk.readers.keys import MissingValue
 from ropewalk.readers.reading import MAX_LAYERS, Group, Origin, Reading
 from ropewalk.rope import Rope, check_pairing
@@ -28,7 +28,7 @@ def read_gguf(path: str | os.PathLike[str], /, **overrides: Any) -> Reading:
     if contents.metadata.get("general.type") == "adapter":
         raise RopeError(f"{path} is an adapter: give the file of the model that it adapts")
     keys = Keys(contents.metadata, name)
-    gguf_ollama.translate(keys, contents.metadata)
+    ollama.translate(keys, contents.metadata)
     if (usual := usual_name(name)) in REFUSED:
         raise RopeError(f"this {name} model {REFUSED[usual]}")
     keys.refuse_unknown()
@@ -52,7 +52,7 @@ def read_gguf(path: str | os.PathLike[str], /, **overrides: Any) -> Reading:
 
 def usual_name(architecture: str) -> str:
     """llama.cpp's name for an architecture."""
-    return gguf_ollama.ARCHITECTURES.get(architecture, architecture)
+    return ollama.ARCHITECTURES.get(architecture, architecture)
 
 
 def _read(

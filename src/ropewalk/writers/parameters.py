@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ropewalk.axes import Axial, mrope
 from ropewalk.errors import RopeError
-from ropewalk.readers.schemes import ORIGINAL
+from ropewalk.readers.config.schemes import ORIGINAL
 from ropewalk.rope import Rope
 from ropewalk.scaling import NTK, DynamicNTK, Linear, Llama3, LongRoPE, Proportional, YaRN, registered, yarn_gain
 

@@ -32,7 +32,7 @@ class Family:
     axes: Literal["chunked", "interleaved", "time_last", "alternating"] | None = None
     """How `mrope_section` shares the pairs among position axes."""
     axial: Literal["listed", "halves", "thirds", "eighths", "staggered", "alternating", "turns"] | None = None
-    """How a model of images or video shares a head among its position axes: see axial.py."""
+    """How a model of images or video shares a head among its position axes: see config/axial.py."""
     axis_names: str = ""
     """What the positions on those axes are."""
     held_by: Sequence[str] = ()
@@ -55,7 +55,7 @@ class Family:
     inert: Mapping[str, str] = field(default_factory=dict)
     """Why a key, or a "key='value'", has no effect although its name suggests one."""
     dialect: str | None = None
-    """Whose keys outside the RoPE dict give the scheme: see dialects.py."""
+    """Whose keys outside the RoPE dict give the scheme: see config/dialects.py."""
     code: Mapping[str, Mapping[str, float]] | None = None
     """The modules in `auto_map` whose YaRN is known, with its defaults there. None trusts the family's namesake."""
     types: Mapping[str, str] = field(default_factory=dict)

@@ -6,14 +6,21 @@ from typing import Any
 
 from ropewalk.axes import MAX_HEAD_DIM, mrope, take_turns
 from ropewalk.errors import RopeError, finite, integer, non_negative, positive
-from ropewalk.readers.axial import axial_arguments
-from ropewalk.readers.dialects import own_query_scaling, own_scheme
+from ropewalk.readers.config.axial import axial_arguments
+from ropewalk.readers.config.dialects import own_query_scaling, own_scheme
+from ropewalk.readers.config.layers import NOT_ATTENTION, Layer
+from ropewalk.readers.config.model import Model
+from ropewalk.readers.config.schemes import (
+    INERT_KEYS,
+    MAXIMUM,
+    ORIGINAL,
+    original_length,
+    read_scheme,
+    refuse_unsettled_keys,
+)
+from ropewalk.readers.config.scopes import layer_keys, rope_dict
 from ropewalk.readers.keys import Evidence, Keys, MissingValue, Scope, list_of, show, switch, whole
-from ropewalk.readers.layers import NOT_ATTENTION, Layer
-from ropewalk.readers.model import Model
 from ropewalk.readers.reading import Group, Origin
-from ropewalk.readers.schemes import INERT_KEYS, MAXIMUM, ORIGINAL, original_length, read_scheme, refuse_unsettled_keys
-from ropewalk.readers.scopes import layer_keys, rope_dict
 from ropewalk.rope import Rope
 from ropewalk.scaling import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN, yarn_gain
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from ropewalk.errors import RopeError
+from ropewalk.readers.config.parts import TEXT_KEYS, describes_images, find_part, type_of
 from ropewalk.readers.families import UNKNOWN, Family, Wrapper, table
 from ropewalk.readers.keys import Entry, Evidence, Keys, Scope, assumed, given, mapping, nearest, renamed, show, switch
-from ropewalk.readers.parts import TEXT_KEYS, describes_images, find_part, type_of
 from ropewalk.readers.vocabulary import affirming_key
 
 PAIRING_ADVICE = (

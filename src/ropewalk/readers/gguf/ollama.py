@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ropewalk.errors import RopeError, positive
-from ropewalk.readers.gguf_keys import Keys, count
+from ropewalk.readers.gguf.keys import Keys, count
 
 ARCHITECTURES = {
     "deepseekocr": "deepseek2-ocr",

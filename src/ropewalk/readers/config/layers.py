@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ropewalk.errors import RopeError, non_negative
+from ropewalk.readers.config.model import Model
 from ropewalk.readers.keys import (
     Check,
     Entry,
@@ -20,7 +21,6 @@ from ropewalk.readers.keys import (
     whole,
     word,
 )
-from ropewalk.readers.model import Model
 from ropewalk.readers.reading import MAX_LAYERS, Origin
 from ropewalk.readers.vocabulary import affirming_key
 

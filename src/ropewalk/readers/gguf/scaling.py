@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ropewalk.errors import RopeError, each, finite, flag, integer, non_negative, positive
-from ropewalk.readers.gguf_architectures import Architecture
-from ropewalk.readers.gguf_file import DIVISORS
-from ropewalk.readers.gguf_keys import Keys, count, word
+from ropewalk.readers.gguf.architectures import Architecture
+from ropewalk.readers.gguf.file import DIVISORS
+from ropewalk.readers.gguf.keys import Keys, count, word
 from ropewalk.readers.reading import Origin
 from ropewalk.rope import Rope
 from ropewalk.scaling import NTK, Floats, Linear, Llama3, LongRoPE, PerPair, Proportional, Scaling, YaRN, yarn_gain

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ropewalk.errors import RopeError
+from ropewalk.readers.config.layers import ATTENTION, FULL, LAYER_KEYS, NOT_ATTENTION, SLIDING, Layer
+from ropewalk.readers.config.model import Model
+from ropewalk.readers.config.schemes import ALIASES, GEOMETRY_KEYS, MAXIMUM, ORIGINAL, refuse_unknown_keys
 from ropewalk.readers.keys import Entry, Evidence, Keys, Scope, given, listing, mapping, renamed, show
-from ropewalk.readers.layers import ATTENTION, FULL, LAYER_KEYS, NOT_ATTENTION, SLIDING, Layer
-from ropewalk.readers.model import Model
-from ropewalk.readers.schemes import ALIASES, GEOMETRY_KEYS, MAXIMUM, ORIGINAL, refuse_unknown_keys
 
 KIND_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
     SLIDING: {

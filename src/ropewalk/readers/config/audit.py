@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from ropewalk.errors import RopeError
+from ropewalk.readers.config.layers import LAYER_KEYS, LISTS
+from ropewalk.readers.config.model import ALIASES, Model
+from ropewalk.readers.config.scopes import DICTS, KIND_KEYS
 from ropewalk.readers.keys import Evidence, show
-from ropewalk.readers.layers import LAYER_KEYS, LISTS
-from ropewalk.readers.model import ALIASES, Model
 from ropewalk.readers.reading import Reading
-from ropewalk.readers.scopes import DICTS, KIND_KEYS
 from ropewalk.readers.vocabulary import Topic, affirms_rope, is_switch, spelling, topic, why_inert
 from ropewalk.rope import Rope
 

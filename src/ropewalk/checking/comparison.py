@@ -10,7 +10,6 @@ import numpy as np
 from ropewalk.axes import Axial
 from ropewalk.errors import RopeError
 from ropewalk.readers import read, sources
-from ropewalk.readers.gguf_architectures import ARCHITECTURES
 from ropewalk.readers.reading import Reading, spans
 from ropewalk.rope import Rope
 from ropewalk.scaling import Custom, LongRoPE, PerPair
@@ -81,6 +80,7 @@ def _line_up(first: Reading, second: Reading) -> tuple[dict[tuple[Rope | None, R
 
 def _permuted(converted: Reading, rope: Rope) -> bool:
     from ropewalk.readers.gguf import usual_name  # it needs the gguf package
+    from ropewalk.readers.gguf.architectures import ARCHITECTURES
 
     architecture = ARCHITECTURES[usual_name(str(converted.model_type))]
     # Where sections are optional, only a model that has them is permuted.

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ropewalk.readers.config.model import Model
+from ropewalk.readers.config.schemes import ORIGINAL
+from ropewalk.readers.config.scopes import DICTS
 from ropewalk.readers.keys import Evidence, show
-from ropewalk.readers.model import Model
 from ropewalk.readers.reading import Reading
-from ropewalk.readers.schemes import ORIGINAL
-from ropewalk.readers.scopes import DICTS
 from ropewalk.scaling import DynamicNTK, Proportional, YaRN
 
 OPTIONAL_KEYS = frozenset(

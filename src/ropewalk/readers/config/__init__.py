@@ -6,13 +6,13 @@ from types import MappingProxyType
 from typing import Any
 
 from ropewalk.errors import RopeError
-from ropewalk.readers.audit import Audit
-from ropewalk.readers.differences import differences
+from ropewalk.readers.config.audit import Audit
+from ropewalk.readers.config.differences import differences
+from ropewalk.readers.config.layers import Layer, count_layers, find_layers
+from ropewalk.readers.config.model import PAIRING_ADVICE, Model, find_model, unknown_type
+from ropewalk.readers.config.rotation import read_layer
 from ropewalk.readers.keys import Entry, Evidence, MissingValue
-from ropewalk.readers.layers import Layer, count_layers, find_layers
-from ropewalk.readers.model import PAIRING_ADVICE, Model, find_model, unknown_type
 from ropewalk.readers.reading import Group, Reading
-from ropewalk.readers.rotation import read_layer
 
 MAX_SETTINGS = 128
 """How many layers may each have settings of their own."""
