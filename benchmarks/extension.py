@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ropewalk.hf.evaluation import Trial, copied, losses, perplexity, standard_error
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ropewalk as rw
 from ropewalk.hf.caches import CACHE
+from ropewalk.hf.evaluation import Trial, copied, losses, perplexity, standard_error
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
 

@@ -1,4 +1,4 @@
-"""Write the table of model families, src/ropewalk/readers/probed.json, from the installed transformers.
+"""Write the table of model families, src/ropewalk/readers/families/probed.json, from the installed transformers.
 
     python scripts/probe_families.py               every model type
     python scripts/probe_families.py llama gemma   only these; the rest of the table stays

@@ -1,8 +1,9 @@
 """`Rope`: one rotation, as an immutable value."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import KW_ONLY, InitVar, dataclass, fields, replace
-from functools import lru_cache, partial
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
+from functools import lru_cache, partial, wraps
+from itertools import takewhile
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -16,6 +17,7 @@ from ropewalk.errors import RopeError, each, finite, flag, integer, positive
 from ropewalk.scaling import Floats, Ladder, Scaling, describe, settle
 
 Array = TypeVar("Array")
+Class = TypeVar("Class", bound=type)
 Pairing: TypeAlias = Literal["half", "interleaved"]
 Scale: TypeAlias = float | Sequence[float] | None
 
@@ -23,10 +25,24 @@ MAX_FREQUENCY = 1e9
 """Radians per position. Fixed-point turns are exact up to here, and no real frequency comes near."""
 
 
-class _Rest(int):
-    """A `rotary_dim` that is the whole head. Unlike a small int, each is an object of its own."""
+def _whole_head_stays_whole(cls: Class) -> Class:
+    """Make `dataclasses.replace(rope, head_dim=...)` widen a rope of the whole head, unless it is given a slice.
+
+    `replace` lists the caller's arguments first, and then copies the other fields in order, starting with `_whole`.
+    """
+    init = vars(cls)["__init__"]
+
+    @wraps(init)
+    def wrapper(self: Any, *arguments: Any, **options: Any) -> None:
+        if options.get("_whole") and {"rotary_dim", "rotary_start"}.isdisjoint(takewhile("_whole".__ne__, options)):
+            options["rotary_dim"] = None
+        init(self, *arguments, **options)
+
+    type.__setattr__(cls, "__init__", wrapper)
+    return cls
 
 
+@_whole_head_stays_whole
 @dataclass(frozen=True, repr=False)
 class Rope:
     """Rotary position embedding (arXiv 2104.09864): frozen, hashable, and exact at any position.
@@ -48,6 +64,7 @@ class Rope:
     array([[[0.5403, 0.8415]]])
     """
 
+    _whole: InitVar[bool] = field(default=False, kw_only=True)
     head_dim: int
     base: float = 10000.0
     scaling: Scaling | None = None
@@ -59,23 +76,18 @@ class Rope:
     reverse: bool = False
     softmax_scale_factor: float = 1.0
     query_scaling: tuple[float | Literal["logn"], int] | None = None
-    _rest: InitVar[int | None] = None
 
-    def __post_init__(self, _rest: int | None) -> None:
-        eagerly(self._build, _rest)
+    def __post_init__(self, _whole: bool) -> None:
+        eagerly(self._build)
 
-    def _build(self, rest: int | None) -> None:
-        # dataclasses.replace passes the old rope's width back in as both. One that was not chosen is worked out anew.
-        if self.rotary_dim is rest:
-            object.__setattr__(self, "rotary_dim", None)
+    def _build(self) -> None:
         settle(self, head_dim=integer, base=positive, rotary_dim=integer, rotary_start=partial(integer, minimum=0))
         settle(self, pairing=check_pairing, axes=_check_axes, reverse=flag)
         settle(self, softmax_scale_factor=positive, query_scaling=_check_query_scaling)
         if self.rotary_dim is None:
             object.__setattr__(self, "rotary_dim", self.head_dim - self.rotary_start)
         check_slice(self.head_dim, self.rotary_dim, self.rotary_start)
-        if self.rotary_dim == self.head_dim:
-            vars(self).update(dict.fromkeys(("rotary_dim", "_rest"), _Rest(self.rotary_dim)))
+        vars(self)["_whole"] = self.rotary_dim == self.head_dim
         if self.scaling is not None and not (isinstance(self.scaling, Scaling) and isinstance(self.scaling, Hashable)):
             raise TypeError(
                 "scaling must be a scheme such as YaRN(...), or an instance of your own frozen dataclass that "
@@ -123,9 +135,7 @@ class Rope:
         return text.replace(f", rotary_dim={self.head_dim}", "") if self.rotary_dim == self.head_dim else text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
-        arguments["rotary_dim"] = int(self.rotary_dim)
-        return partial(type(self), **arguments), ()
+        return partial(type(self), **{field.name: getattr(self, field.name) for field in fields(self)}), ()
 
     @property
     def ladder(self) -> Ladder:

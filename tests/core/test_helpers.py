@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ropewalk as rw
@@ -70,11 +69,10 @@ def test_bad_weights():
 
 def test_a_rope_of_the_whole_head_stays_so_under_replace():
     assert replace(rw.Rope(64), head_dim=128) == replace(rw.Rope(64, rotary_dim=64), head_dim=128) == rw.Rope(128)
-    assert replace(rw.Rope(64), head_dim=128, rotary_dim=64) == rw.Rope(128, rotary_dim=rw.Rope(64).rotary_dim)
+    rope = rw.Rope(64)
+    for changes in ({"head_dim": 128, "rotary_dim": rope.rotary_dim}, {"rotary_start": 0, "head_dim": 128}):
+        assert replace(rope, **changes) == rw.Rope(128, rotary_dim=64)
     assert replace(rw.Rope(64, rotary_dim=32), head_dim=128).rotary_dim == 32
-    rope = rw.Rope(8)
-    cut = torch.compile(lambda x: x[: rope.rotary_dim // 2] + x[rope.rotary_dim], fullgraph=True, backend="eager")
-    assert cut(torch.arange(9)).tolist() == [8, 9, 10, 11]
 
 
 def test_a_length_may_be_an_array(backend):

@@ -8,6 +8,7 @@ import pytest
 
 import ropewalk as rw
 from ropewalk.checking.comparison import compare
+from ropewalk.writers.config import native_context
 
 L0 = "original_max_position_embeddings"
 SIZES = {"hidden_size": 512, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -122,3 +123,8 @@ def test_params_json_rotates_like_its_conversion(tmp_path):
     comparison = compare(tmp_path, tmp_path / "params.json")
     assert not comparison.differences
     assert "permutes" in comparison.notes[0]
+
+
+def test_params_json_is_not_extended_with_keys_that_its_code_would_ignore():
+    with pytest.raises(rw.RopeError, match=r"only a text model's config\.json"):
+        native_context(PARAMS | {"multiple_of": 256, "max_seq_len": 2048})

@@ -189,7 +189,12 @@ MLA = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "
 @pytest.mark.parametrize(
     ("remote", "keys", "native", "native_keys"),
     [
-        ("chatglm", {"kv_channels": 128, "rope_ratio": 500, "num_layers": 2}, "glm", {"rope_theta": 5e6}),
+        (
+            "chatglm",
+            {"kv_channels": 128, "rope_ratio": 500, "num_layers": 2},
+            "glm",
+            {"rope_theta": 5e6, "rope_ratio": None},
+        ),
         ("hunyuan", {"rope_scaling": {"type": "dynamic", "alpha": 1000.0}}, "hunyuan_v1_moe", {}),
         ("kimi_k2", {"qk_rope_head_dim": 64, "rope_scaling": MLA}, "deepseek_v3", {}),
         (

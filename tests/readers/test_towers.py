@@ -108,7 +108,7 @@ def test_vjepa2_is_refused_because_its_code_does_not_rotate():
 
 def diffusion(name, **keys):
     model = getattr(pytest.importorskip("diffusers"), name)(**keys)
-    return model, rw.load_layers(json.loads(model.to_json_string()))
+    return model, rw.load_layers(model)
 
 
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 2, "in_channels": 4}

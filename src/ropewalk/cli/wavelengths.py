@@ -58,9 +58,7 @@ def draw(reading: Reading, path: Path, force: bool = False) -> None:
     panels = list(alike.values())[:MAX_PANELS]
     columns = min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
-    with figure(path, 2 + 5.5 * columns, 0.4 + 4.4 * rows) as drawing:
-        if path.exists() and not force:
-            raise RopeError(f"{path} exists: pass --force to replace it")
+    with figure(path, 2 + 5.5 * columns, 0.4 + 4.4 * rows, force=force) as drawing:
         first = None
         for number, groups in enumerate(panels):
             axes = drawing.add_subplot(rows, columns, number + 1, sharey=first)

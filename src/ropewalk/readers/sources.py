@@ -115,8 +115,12 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def as_mapping(source: Any) -> Mapping[str, Any]:
-    """A dict itself, or the keys of a transformers config. Raises `RopeError` if it is nested too deeply."""
-    found = source.to_dict() if hasattr(source, "to_dict") and not isinstance(source, type) else source
+    """A dict itself, or the keys of a config object. Raises `RopeError` if it is nested too deeply."""
+    found = source
+    if hasattr(source, "to_dict") and not isinstance(source, type):
+        found = source.to_dict()
+    elif hasattr(source, "to_json_string") and not isinstance(source, type):  # a diffusers model, with its class name
+        found = json.loads(source.to_json_string())
     if not isinstance(found, Mapping):
         raise TypeError(
             f"source must be a path, a hub id, a dict or a transformers config, got {type(source).__name__}"

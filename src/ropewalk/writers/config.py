@@ -51,6 +51,8 @@ def native_context(config: Mapping[str, Any]) -> Native:
     model, reading = find_model(config, False), read(config)
     if reading.why_no_rope:
         raise RopeError(reading.why_no_rope)
+    if model.family.axial or model.family.name.endswith("_params"):
+        raise RopeError(f"only a text model's config.json can be extended, and this describes {model.family.name}")
     rotating = [group for group in reading.groups if group.rope is not None]
     sliding = [group for group in rotating if group.kind == "sliding_attention"]
     separate = model.family.scaled is not None or _by_kind(model.config.get(_key(model.config)))

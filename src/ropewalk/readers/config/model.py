@@ -144,6 +144,8 @@ def unknown_type(model: Model) -> str:
     """The start of a message about a model of no known family."""
     if not model.model_type:
         return "the config has no model_type"
+    if model.model_type in table().families:
+        return f"this {model.model_type} model is of no known size"
     close = nearest(model.model_type, table().families, cutoff=0.8)
     hint = f" (the nearest is {close!r})" if close else ""
     return f"model type {show(model.model_type)} is not a known RoPE family{hint}"
