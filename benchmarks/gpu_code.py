@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 import ropewalk as rw
 from ropewalk.engines.frameworks.torch import kernels
-from ropewalk.engines.gpu import kernel
+from ropewalk.engines.gpu import attention_launch, decode, kernel, prompt
 from ropewalk.engines.gpu.launch import prepare
 
 TARGETS = {
@@ -33,13 +33,20 @@ def compile_call(target, call):
     built = []
 
     class Compiling:
-        def __getitem__(self, grid):
-            return lambda *args, **options: built.append(rotate.warmup(*args, grid=grid, **options))
+        def __init__(self, function):
+            self.function = function
 
-    rotate = kernel.rotate
+        def __getitem__(self, grid):
+            return lambda *args, **options: built.append(self.function.warmup(*args, grid=grid, **options))
+
+    attention_launch._decoders.cache_clear()
+    attention_launch._prompter.cache_clear()
     with (
         mock.patch("triton.runtime.jit.driver", mock.Mock(active=driver)),
-        mock.patch.object(kernel, "rotate", Compiling()),
+        mock.patch.object(kernel, "rotate", Compiling(kernel.rotate)),
+        mock.patch.multiple(decode, attend=Compiling(decode.attend), merge=Compiling(decode.merge)),
+        mock.patch("ropewalk.attention.torch.gpu_kernels", lambda device: attention_launch),
+        mock.patch.object(prompt, "attend", Compiling(prompt.attend)),
         mock.patch.object(kernels, "launch_for", prepare),
         mock.patch.multiple(kernels, prepared={}, recent={}),
         mock.patch.object(torch.version, "hip", "6" if target == "gfx942" else None),

@@ -58,10 +58,10 @@ def activate(name):
             stack.enter_context(mock.patch.object(kernels, "has_kernels", lambda operands: False))
         if name == "triton" and backend.device == "cpu":
             interpreter = pytest.importorskip("triton.runtime.interpreter")
-            from ropewalk.engines.gpu.decode_launch import decode
+            from ropewalk.engines.gpu import attention_launch
             from ropewalk.engines.gpu.launch import prepare
 
-            stack.enter_context(mock.patch("ropewalk.attention.torch.decoder_for", lambda device: decode))
+            stack.enter_context(mock.patch("ropewalk.attention.torch.gpu_kernels", lambda device: attention_launch))
             stack.enter_context(mock.patch.object(kernels, "launch_for", prepare))
             stack.enter_context(mock.patch.object(interpreter, "_convert_float", convert_like_hardware))
             stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "cast_impl", cast_like_hardware()))

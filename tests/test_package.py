@@ -26,11 +26,13 @@ def python(*arguments, **options):
 
 def test_the_public_names():
     values = "Rope RopeBatch RopeError SinkCache NearFar Scaling Ladder"
-    schemes = "Linear NTK YaRN Llama3 Proportional Custom PerPair DynamicNTK DynamicYaRN LongRoPE"
+    schemes = "Linear NTK YaRN Llama3 Proportional Custom PerPair PerAxis RIFLEx DynamicNTK DynamicYaRN LongRoPE"
     functions = (
         "attend attention_inputs axial check extend load load_layers mrope packed_positions patch permute_weights"
     )
-    assert sorted(rw.__all__) == sorted(f"{values} {schemes} {functions} register restore".split())
+    assert sorted(rw.__all__) == sorted(
+        f"{values} {schemes} {functions} register restore rotate grid_positions mrope_positions".split()
+    )
     assert all(getattr(rw, name).__doc__ for name in rw.__all__)
 
 

@@ -8,6 +8,8 @@ from ropewalk.attention import NearFar, attend
 from ropewalk.axes import axial, mrope
 from ropewalk.batch import RopeBatch
 from ropewalk.errors import RopeError
+from ropewalk.grids import grid_positions, mrope_positions
+from ropewalk.learned import rotate
 from ropewalk.positions import packed_positions
 from ropewalk.rope import Rope
 from ropewalk.scaling import (
@@ -19,8 +21,10 @@ from ropewalk.scaling import (
     Linear,
     Llama3,
     LongRoPE,
+    PerAxis,
     PerPair,
     Proportional,
+    RIFLEx,
     Scaling,
     YaRN,
     register,
@@ -45,8 +49,10 @@ __all__ = [
     "Llama3",
     "LongRoPE",
     "NearFar",
+    "PerAxis",
     "PerPair",
     "Proportional",
+    "RIFLEx",
     "Rope",
     "RopeBatch",
     "RopeError",
@@ -58,14 +64,17 @@ __all__ = [
     "axial",
     "check",
     "extend",
+    "grid_positions",
     "load",
     "load_layers",
     "mrope",
+    "mrope_positions",
     "packed_positions",
     "patch",
     "permute_weights",
     "register",
     "restore",
+    "rotate",
 ]
 
 # Imported on first use, so that `import ropewalk` stays quick and loads no framework.

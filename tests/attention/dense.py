@@ -83,7 +83,9 @@ def attention(rope, q, k, v, method, scale=None, cap=None, sinks=None, visible=N
     logits = cap * torch.tanh(logits / cap) if cap else logits
     for far in (visible & (side == -1), visible & (side == 1)):
         lse = (sharpness * logits).masked_fill(~far, -1e300).logsumexp(-1, keepdim=True)
-        logits = torch.where(far, sharpness * logits - (1 - 1 / sharpness) * (lse + getattr(method, "discount", 0)), logits)
+        logits = torch.where(
+            far, sharpness * logits - (1 - 1 / sharpness) * (lse + getattr(method, "discount", 0)), logits
+        )
     logits = logits.masked_fill(~visible, -math.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks.double()[:, None, None].expand(-1, len(own), 1)], dim=-1)

@@ -170,3 +170,13 @@ def test_mixed_frameworks_and_dtypes_are_refused():
 def test_settings_must_fit_the_trained_length(settings, message):
     with pytest.raises(rw.RopeError, match=message):
         rw.NearFar(32, **settings)
+
+
+@pytest.mark.parametrize("name", ROPES)
+@pytest.mark.parametrize("method", [rw.NearFar(128, block=24), rw.DynamicYaRN(128)], ids=["nearfar", "stepwise"])
+def test_the_end_of_a_long_prompt_in_16_bits(mutable, name, method):
+    rope = ROPES[name]
+    arrays = draw(rope, 50, 300, "float16", heads=(2, 1))
+    np.testing.assert_allclose(
+        run(mutable, rope, arrays, method, "float16"), expected(rope, *arrays, method), atol=3e-3
+    )

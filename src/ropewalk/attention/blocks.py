@@ -33,6 +33,11 @@ class Tokens:
     causal: bool = True
     """False in an encoder, where a method also rules on the keys ahead."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is causal text and nothing else, which is what the kernels take."""
+        return self.positions is None and self.visible is None and self.causal
+
     @cached_property
     def _progress(self) -> Integers:
         """The furthest position so far at each key. It never falls, though the positions in an image do."""

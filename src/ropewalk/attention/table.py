@@ -18,9 +18,9 @@ def schedule_at(method: Method, rope: Rope, spans: Iterable[tuple[int, int]]) ->
 
 
 @lru_cache(maxsize=64)
-def schedule_up_to(method: Method, rope: Rope, length: int) -> Schedule:
-    """The blocks of all causal queries before `length`."""
-    blocks = [method.span(0)]
+def schedule_up_to(method: Method, rope: Rope, length: int, start: int = 0) -> Schedule:
+    """The blocks of the causal queries from `start` to `length`."""
+    blocks = [method.span(start)]
     while blocks[-1][1] < length:
         blocks.append(method.span(blocks[-1][1]))
     return _schedule(method, rope, tuple(blocks))
@@ -28,7 +28,7 @@ def schedule_up_to(method: Method, rope: Rope, length: int) -> Schedule:
 
 @lru_cache(maxsize=256)
 def _schedule(method: Method, rope: Rope, blocks: tuple[tuple[int, int], ...]) -> Schedule:
-    by_block = [ranges_of(method, rope, start) for start, _ in blocks]
+    by_block = [sorted(ranges_of(method, rope, start), key=lambda keys: -keys.sharpness) for start, _ in blocks]
     count = max(map(len, by_block))
     ranges = [keys for found in by_block for keys in (*found, *[Range(0, 0)] * (count - len(found)))]
     return Schedule(

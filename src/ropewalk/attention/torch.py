@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -125,16 +126,28 @@ def attend(method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Te
 def attend_sequence(
     method: Method, rope: Rope, softmax: Softmax, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor, out: Tensor
 ) -> None:
-    """`blocks.attend`, which autocast must not lower to 16 bits."""
-    with torch.autocast(q.device.type if q.is_cuda else "cpu", enabled=False):
+    """Write the attention of rows that hold like sequences to `out`."""
+    if tokens.is_plain and _has_kernel(softmax, q, k, v) and (gpu := gpu_kernels(q.device)):
+        schedule = table.schedule_up_to(method, rope, tokens.keys, tokens.keys - tokens.queries)
+        if gpu.takes_prompt(schedule, q, v):
+            gpu.attend(schedule, softmax.scale, softmax.cap, _sinks(softmax), q, k, v, out)
+            return
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):  # it would round the logits to 16 bits
         blocks.attend(TorchBackend(softmax, q, k, v), method, rope, tokens, q, k, v, out)
 
 
 def can_decode(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether a kernel takes these `[B, H, S, D]` tensors."""
+    """Whether `decode` takes these `[B, H, S, D]` tensors."""
+    return q.shape[2] == 1 and _has_kernel(softmax, q, k, v)
+
+
+def _sinks(softmax: Softmax) -> Tensor | None:
+    return None if softmax.sinks is None else softmax.sinks.detach().float().contiguous()
+
+
+def _has_kernel(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
     return (
-        q.shape[2] == 1
-        and 0 not in (q.numel(), k.numel())
+        0 not in (q.numel(), k.numel())
         and softmax.dropout is None
         and has_kernel(dtype_name(q.dtype), q.shape[3], v.shape[3])
         and q.stride(3) == k.stride(3) == v.stride(3) == 1
@@ -152,18 +165,15 @@ def decode(
     else:
         schedule = table.schedule_at(method, rope, spans)
     out = q.new_empty((*q.shape[:3], v.shape[3]))
-    sinks = None if softmax.sinks is None else softmax.sinks.detach().float().contiguous()
-    decoder_for(q.device)(schedule, spans, softmax.scale, softmax.cap, sinks, q, k, v, out)
+    run = gpu.decode if (gpu := gpu_kernels(q.device)) else _decode_on_cpu
+    run(schedule, spans, softmax.scale, softmax.cap, _sinks(softmax), q, k, v, out)
     return out
 
 
-def decoder_for(device: torch.device) -> Callable[..., None]:
-    """The decoding kernel of a device."""
-    if device.type == "cpu":
-        return _decode_on_cpu
-    from ropewalk.engines.gpu.decode_launch import decode as decode_on_gpu  # imports Triton
-
-    return decode_on_gpu
+@lru_cache(maxsize=64)
+def gpu_kernels(device: torch.device) -> Any:
+    """The module that launches the Triton kernels, or None for the CPU."""
+    return None if device.type == "cpu" else import_module("ropewalk.engines.gpu.attention_launch")
 
 
 def _decode_on_cpu(

@@ -1,6 +1,8 @@
 """`attend` as one operator of a graph that torch.compile builds. Its tiles depend on values, so it is never traced."""
 
+import ast
 from dataclasses import fields, is_dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,10 +10,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ropewalk.attention import call
+from ropewalk.attention.method import Method
+from ropewalk.axes import Axial
 from ropewalk.rope import Rope
-
-_calls: dict[str, tuple[Rope, Any, float | None]] = {}
-"""By repr, since an operator takes only strings, numbers and tensors."""
+from ropewalk.scaling import Scaling
 
 _with_gradients = torch.compiler.disable(call.attend, reason="with gradients, attend runs outside the graph")  # type: ignore[no-untyped-call]
 
@@ -23,33 +25,47 @@ def attend(
     """What torch.compile records for the public call."""
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         return _with_gradients(rope, q, k, v, method, layout=layout, scale=scale, lengths=lengths, padding=padding)  # type: ignore[no-any-return]
-    name = _register(rope, _guarded(rope), method, _guarded(method), _guarded(scale))
     lengths, padding = (x if x is None or isinstance(x, Tensor) else torch.tensor(x) for x in (lengths, padding))
-    out: Tensor = _attend(q, k, v, lengths, padding, name, layout)
+    out: Tensor = _attend(q, k, v, lengths, padding, _as_text(_plain((rope, method, scale))), layout)
     return out
 
 
-def _guarded(value: Any) -> Any:
-    """Every field of a value, read so that the compiled code is guarded on it and takes it as a constant."""
+def _plain(value: Any) -> Any:
+    """A value as tuples, with each dataclass a list of its name and its fields. Reading them guards the graph on them."""
     if is_dataclass(value):
-        return type(value).__name__, *[_guarded(getattr(value, field.name)) for field in fields(value)]
+        named = [(field.name, _plain(getattr(value, field.name))) for field in fields(value) if field.init]
+        return [f"{type(value).__module__}.{type(value).__name__}", *named]
     if isinstance(value, tuple):
-        return tuple([_guarded(item) for item in value])
+        return tuple([_plain(item) for item in value])
     return guard_scalar(value) if isinstance(value, int | float) else value
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register(rope: Rope, rope_fields: Any, method: Any, method_fields: Any, scale: float | None) -> str:
-    name = repr((rope_fields, method_fields, scale))
-    _calls[name] = rope, method, scale
-    return name
+def _as_text(plain: Any) -> str:
+    """An operator takes only strings, numbers and tensors."""
+    return repr(plain)
+
+
+@lru_cache(maxsize=256)
+def _from_text(text: str) -> Any:
+    classes: list[type] = [Rope, Axial, Scaling, Method]
+    for known in classes:
+        classes += known.__subclasses__()
+    by_name = {f"{known.__module__}.{known.__name__}": known for known in classes}
+
+    def build(value: Any) -> Any:
+        if isinstance(value, list):
+            return by_name[value[0]](**{name: build(item) for name, item in value[1:]})
+        return tuple(map(build, value)) if isinstance(value, tuple) else value
+
+    return build(ast.literal_eval(text))
 
 
 @torch.library.custom_op("ropewalk::attend", mutates_args=())
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, padding: Tensor | None, name: str, layout: str
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, padding: Tensor | None, settings: str, layout: str
 ) -> Tensor:
-    rope, method, scale = _calls[name]
+    rope, method, scale = _from_text(settings)
     out = call.attend(rope, q, k, v, method, layout=layout, scale=scale, lengths=lengths, padding=padding)  # type: ignore[arg-type]
     return out.contiguous()
 

@@ -1,12 +1,13 @@
 """What the decoding kernels are told: for each block of query positions, its ranges of keys and how they turn."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ropewalk.engines.plan import Plan
+from ropewalk.engines.plan import Geometry, Plan
 
 RANGE = np.dtype(
     [(name, "i8") for name in ("start", "stop", "window", "key_origin", "query_origin")]
@@ -32,6 +33,11 @@ class Schedule:
     plan: Plan
     """For each range, a rotation on two axes: a key turns to `(j - key_origin, 0)`, and a query to
     `(0, i - query_origin)`."""
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        """That of one range's rotation."""
+        return self.plan.geometry._replace(ropes=1)
 
 
 def has_kernel(dtype: str, head_dim: int, value_dim: int) -> bool:

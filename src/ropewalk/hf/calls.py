@@ -16,7 +16,7 @@ from ropewalk.attention.method import PLAIN, Method
 from ropewalk.errors import RopeError
 from ropewalk.hf import masks, sequences
 from ropewalk.hf.caches import CACHE
-from ropewalk.hf.extension import Extension, Layer
+from ropewalk.hf.extension import Extension, Layer, unturned
 from ropewalk.hf.masks import Mask
 from ropewalk.hf.rotary import Layers, require_within
 from ropewalk.hf.sequences import Piece, Sequence
@@ -24,8 +24,6 @@ from ropewalk.rope import Rope
 
 FEW_QUERIES = 64
 """Up to here a stock mask is small, so layers without a method keep their own attention in a long call too."""
-
-_UNUSED = Rope(2)
 
 
 class _Current(threading.local):
@@ -167,7 +165,7 @@ class Call:
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
         """What transformers' attention functions return: `[B, S, H, D]` values, and the weights or None."""
-        layer = self.layers.get(module.layer_idx) or Layer(PLAIN, _UNUSED, None)
+        layer = self.layers.get(module.layer_idx) or Layer(PLAIN, unturned(q.shape[3]), None)
         work = self.pieces(mask, module.layer_idx)
         if k.shape[2] < max((_stop(piece.keys) for piece in work), default=0):
             raise RopeError(
@@ -207,7 +205,11 @@ def _stop(index: Any) -> int:
 
 def _attend(method: Method, rope: Rope, softmax: Softmax, work: list[Piece], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     rows, heads, count, _ = q.shape
-    if count == 1 and all(map(_is_plain, work)) and attention.can_decode(softmax, q, k, v):
+    if (
+        count == 1
+        and all(isinstance(x.keys, slice) and x.tokens.is_plain for x in work)
+        and attention.can_decode(softmax, q, k, v)
+    ):
         spans = [(0, 0)] * rows
         for piece in work:
             spans[piece.rows] = [(piece.keys.start, piece.keys.stop)] * (piece.rows.stop - piece.rows.start)  # type: ignore[union-attr]
@@ -220,8 +222,3 @@ def _attend(method: Method, rope: Rope, softmax: Softmax, work: list[Piece], q: 
         if not isinstance(queries, slice):
             out[asking] = part
     return out
-
-
-def _is_plain(piece: Piece) -> bool:
-    tokens = piece.tokens
-    return isinstance(piece.keys, slice) and tokens.positions is None and tokens.visible is None and tokens.causal

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from ropewalk.attention.method import END, Method
 from ropewalk.hf.caches import Stamp
 from ropewalk.hf.rotary import Kind, Layers, Rotation, Table, rotations
 from ropewalk.rope import Rope
+from ropewalk.scaling import Custom
 
 
 class Layer(NamedTuple):
@@ -63,6 +64,12 @@ class Extension:
     def stamp(self) -> Stamp:
         methods = [(index, layer.method) for index, layer in self.layers.items()]
         return Stamp(_digest(self.rescaled and self.ropes), _digest(methods), self.unchanged_length)
+
+
+@lru_cache
+def unturned(head_dim: int) -> Rope:
+    """The rope of a layer whose heads no method turns."""
+    return Rope(head_dim, scaling=Custom([0.0] * (head_dim // 2)), rotary_dim=head_dim // 2 * 2)
 
 
 def _digest(value: Any) -> str:

@@ -13,6 +13,7 @@ from ropewalk.hf.extension import Extension, Layer
 from ropewalk.hf.probe import Survey
 from ropewalk.hf.rotary import placed
 from ropewalk.methods import MAX_LENGTH, Native, Step
+from ropewalk.readers.sources import as_mapping
 from ropewalk.scaling import Scaling
 from ropewalk.writers.config import native_context
 
@@ -21,7 +22,7 @@ Choice = str | Scaling | Method
 
 def context_of(survey: Survey) -> Native:
     """The model as it was trained."""
-    context = native_context(survey.parts.decoder.config.to_dict())
+    context = native_context(as_mapping(survey.parts.decoder.config))
     return replace(context, local=frozenset()) if None in survey.tables else context  # one table for all layers
 
 

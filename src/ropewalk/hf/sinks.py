@@ -15,13 +15,13 @@ from ropewalk.errors import RopeError, integer
 from ropewalk.hf import masks, sequences
 from ropewalk.hf.calls import Call, current
 from ropewalk.hf.changes import change
-from ropewalk.hf.extension import Extension, Layer
+from ropewalk.hf.extension import Extension, Layer, unturned
 from ropewalk.hf.parts import locate
 from ropewalk.hf.rotary import Layers, placed
 from ropewalk.hf.seam import Seam
 from ropewalk.hf.sequences import Piece
-from ropewalk.rope import Rope
-from ropewalk.scaling import Custom, LongRoPE
+from ropewalk.readers.sources import as_mapping
+from ropewalk.scaling import LongRoPE
 from ropewalk.writers.config import native_context
 
 
@@ -124,9 +124,7 @@ class SinkCache(Cache):
             ):
                 if index < len(layers):
                     layers[index] = SinkLayer(sinks, window, own.is_sliding)
-                turning = (
-                    placed(rope, site.channels) if site and rope else Rope(width, scaling=Custom([0.0]), rotary_dim=2)
-                )
+                turning = placed(rope, site.channels) if site and rope else unturned(width)
                 in_force = seam.extension.ropes_at(capacity) or native_context(seam.change.stock_config).layers
                 gain = (
                     rope.softmax_scale_factor / base.softmax_scale_factor if rope and (base := in_force[index]) else 1.0
@@ -165,7 +163,7 @@ def _sharer(config: Any, index: int, cached: int) -> int:
 def _ropes_for(decoder: Any, capacity: int) -> Layers:
     """Fixed ropes that reach `capacity` positions: the model's own, or those that its extension lends."""
     changed = (seam := Seam.on(decoder)) and seam.change
-    native = native_context(changed.stock_config if changed else decoder.config.to_dict())
+    native = native_context(changed.stock_config if changed else as_mapping(decoder.config))
     if (
         changed
         and changed.wanted.length

@@ -59,8 +59,7 @@ def decode(
     """Attend with one query a row to the columns in its span. `buffers` are q, k, v and the output."""
     q, k, v, out = buffers
     (rows, heads), group, value_dim = q.shape[:2], q.shape[1] // k.shape[1], v.shape[3]
-    geometry = schedule.plan.geometry._replace(ropes=1)
-    address, function, together = _kernel(dtype, geometry, value_dim, group, cap is not None)
+    address, function, together = _kernel(dtype, schedule.geometry, value_dim, group, cap is not None)
     team, limit = openmp and threads.openmp_entry(), threads.limit()
     size = sum(stop - start for start, stop in spans) * k.shape[1] * (k.shape[3] + value_dim) * k.strides[3]
     workers = min(limit, size // (OPENMP_BYTES if team else POOL_BYTES)) or 1

@@ -50,7 +50,7 @@ class Launcher:
         if aligned and self.compiled is not None:
             self.compiled[programs, 1, 1](*pointers, *others)
             return
-        compiled = self.function[programs, 1, 1](*arrays, *others, **self.options)
+        compiled = self.function[programs, 1, 1](*arrays, *others, **self.options, enable_fp_fusion=True)
         if aligned:
             self.compiled = compiled
 
