@@ -1,0 +1,274 @@
+"""Attention under a method in JAX: loops over tiles, whose bounds are traced. No array of tokens by tokens exists.
+
+`jax.nn.dot_product_attention` cannot serve for a tile. Its XLA form builds the whole score matrix, and all its forms
+round the log-sum-exp to the dtype of the inputs, which in bfloat16 is too coarse to merge ranges by.
+
+Below `_attend`, the code is for one row: q is `[key heads, heads to each, tokens, channels]`, k and v lack the second.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ropewalk.attention import table
+from ropewalk.attention.blocks import Part, Softmax
+from ropewalk.attention.call import Columns
+from ropewalk.attention.method import Method
+from ropewalk.engines import generic
+from ropewalk.engines.decoding import HIDDEN, Schedule
+from ropewalk.engines.frameworks.jax import FRAMEWORK
+from ropewalk.rope import Rope
+
+_ROWS = "ropewalk_rows"
+_FEW_KEYS = 16
+
+
+def attend(method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Array, k: Array, v: Array) -> Array:
+    """A checked call on `[B, H, S, D]` arrays."""
+    Columns(*(None if isinstance(x, jax.core.Tracer) else x for x in columns)).spans(len(q), k.shape[2])
+    if 0 in (q.size, k.size, v.size):
+        return jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
+    return _attend(method, rope, softmax.scale, *columns, q, k, v)  # type: ignore[no-any-return]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _attend(method: Method, rope: Rope, scale: float, padding: Any, lengths: Any, q: Array, k: Array, v: Array) -> Any:
+    (rows, heads, queries, _), (_, groups, capacity, _) = q.shape, k.shape
+    tiling = _Tiling.of(table.schedule_up_to(method, rope, capacity), scale, q, k)
+    start, stop = (
+        jnp.asarray(default if x is None else x).astype(int) for x, default in ((padding, 0), (lengths, capacity))
+    )
+    start, stop = (x.reshape(()) if x.size == 1 else x for x in (start, stop))
+    valid = (jnp.minimum(start, stop) >= 0) & (jnp.maximum(start, stop) <= capacity)
+    start, stop = jnp.where(valid, jnp.minimum(start, stop), 0), jnp.where(valid, stop, 0)
+    out = _differentiable(tiling, start, stop, q.reshape(rows, groups, heads // groups, queries, -1), k, v)
+    return jnp.where(valid.reshape(-1, 1, 1, 1), out.reshape(rows, heads, queries, -1), jnp.nan)
+
+
+class _Slot(NamedTuple):
+    """One range of every block. The ranges in a slot are alike, so that its loop is compiled for just what they need."""
+
+    ranges: dict[str, Any]
+    """`[blocks]` for each field of `RANGE`, and for `which`, the index in the plan. A block may have an empty range."""
+    key_tile: int
+    turns_keys: bool
+    turns_queries: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Tiling:
+    """All that is known while tracing."""
+
+    schedule: Schedule
+    stops: Any
+    slots: list[_Slot]
+    query_tile: int
+    scale: float
+
+    @classmethod
+    def of(cls, schedule: Schedule, scale: float, q: Array, k: Array) -> "_Tiling":
+        capacity, ranges = k.shape[2], schedule.ranges
+        stops = np.minimum(schedule.stops, capacity).astype(np.int32)
+        # A tile of queries ends with its block, so a longer one would be wasted.
+        query_tile = min(q.shape[2], 128, max(int(np.diff(stops, prepend=0)[-2:].max()), 16))
+        # On the CPU a tile stays in the cache. Elsewhere each step of a loop costs more, and tiles are few.
+        key_tile = 256 if jax.default_backend() == "cpu" else max(capacity // (8 if query_tile == 1 else 32), 512)
+
+        plan = schedule.plan
+        turning = (plan.turns.any(axis=2) | (plan.amplitudes != 1)[:, None]).reshape(*ranges.shape, 2)
+        extent = np.minimum(ranges["stop"], stops[:, None]) - ranges["start"]
+        turned, short = turning[..., 0], extent <= _FEW_KEYS
+        slots = []
+        for alike, size in ((turned, key_tile), (~turned & ~short, key_tile), (~turned & short, _FEW_KEYS)):
+            alike = alike & (extent > 0)
+            for rank in range(alike.sum(axis=1).max()):
+                chosen = alike & (alike.cumsum(axis=1) == rank + 1)
+                which = chosen.argmax(axis=1) + np.arange(len(ranges)) * ranges.shape[1]
+                found = ranges.ravel()[which]
+                fields = {name: found[name] for name in found.dtype.names} | {"which": which}
+                fields["stop"] = np.minimum(found["stop"], capacity) * chosen.any(axis=1)
+                fields["window"] = np.minimum(found["window"], capacity)
+                turns = turning[chosen].any(axis=0)
+                slots.append(_Slot(fields, min(size, int(extent[chosen].max())), bool(turns[0]), bool(turns.any())))
+        return cls(schedule, stops, slots, query_tile, scale)
+
+    def turn(self, which: Array, key_axis: Any, query_axis: Any, real: str) -> Callable[[Array], Array]:
+        """The rotation of `[..., tokens, channels]` to these `[tokens]` positions on the two axes of a range."""
+        space, plan = FRAMEWORK.space(), self.schedule.plan
+        tables = generic.Tables(*map(jnp.asarray, FRAMEWORK.tables(space, plan)))
+        positions = generic.Positions(jnp.stack(jnp.broadcast_arrays(key_axis, query_axis)))
+        cos, sin = space.materialise(*generic.cos_sin(space, tables, positions, which, real))
+        matrix = generic.matrices(space, cos, sin, plan.geometry.interleaved)
+        return lambda x: generic.turn(space, x, matrix, plan.geometry.start, plan.geometry.interleaved, real)
+
+
+class _Queries(NamedTuple):
+    """A tile of one row's queries, all in one block."""
+
+    index: Array
+    """Where it starts in q."""
+    positions: Array
+    live: Array
+    """Which of them count. The others only fill the tile."""
+    block: Array
+    padding: Array
+    first: Array
+    stop: Array
+    """The live positions are `first <= i < stop`."""
+
+
+def _over_queries(tiling: _Tiling, start: Array, stop: Array, queries: int, step: Callable[..., Any], state: Any) -> Any:
+    """`state = step(tile, state)` for each tile of queries."""
+    size, length, stops = tiling.query_tile, stop - start, jnp.asarray(tiling.stops, start.dtype)
+
+    def advance(carry: Any) -> Any:
+        first, state = carry
+        block = jnp.minimum((stops <= first).sum(), len(stops) - 1)
+        end = jnp.minimum(jnp.minimum(first + size, stops[block]), length)
+        index = jnp.minimum(first - (length - queries), queries - size)
+        positions = length - queries + index + jnp.arange(size)
+        live = (positions >= first) & (positions < end)
+        return end, step(_Queries(index, positions, live, block, start, first, end), state)
+
+    carry = jnp.maximum(length - queries, 0), state
+    if queries == 1:
+        return advance(carry)[1]
+    # All rows take as many steps as the longest. Otherwise vmap would copy the whole state in each.
+    return lax.while_loop(lambda carry: lax.pmax(length - carry[0], _ROWS) > 0, advance, carry)[1]
+
+
+class _Keys:
+    """The keys of one range, as a tile of queries sees them."""
+
+    def __init__(self, tiling: _Tiling, slot: _Slot, queries: _Queries, k: Array, v: Array) -> None:
+        self.tiling, self.slot, self.queries, self.k, self.v = tiling, slot, queries, k, v
+        self.real = generic.precision(k)
+        self.range = {name: jnp.asarray(values)[queries.block] for name, values in slot.ranges.items()}
+        self.start = jnp.maximum(self.range["start"], queries.first - self.range["window"])
+        self.stop = jnp.minimum(self.range["stop"], queries.stop)
+        self.sharpness = self.range["sharpness"].astype(self.real)
+        # The phase is linear, so all tiles of keys turn alike, and the angle at which one starts goes on the queries.
+        if slot.turns_keys:
+            self.turn_keys = tiling.turn(self.range["which"], jnp.arange(slot.key_tile), 0, self.real)
+
+    def fold(self, step: Callable[..., Any], state: Any) -> Any:
+        """`state = step(column, logits, k, v, state)` for each tile. `logits(q, k, v)` gives them and the values."""
+        size, padding = self.slot.key_tile, self.queries.padding
+
+        def advance(index: Any, state: Any) -> Any:
+            first = self.start + index * size
+            column = jnp.minimum(padding + first, self.k.shape[1] - size)
+            k, v = (lax.dynamic_slice_in_dim(x, column, size, 1) for x in (self.k, self.v))
+            return step(column, partial(self._logits, first, column - padding), k, v, state)
+
+        return lax.fori_loop(0, lax.pmax((self.stop - self.start + size - 1) // size, _ROWS), advance, state)
+
+    def _logits(self, first: Array, origin: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+        keys, own = origin + jnp.arange(k.shape[1]), self.queries.positions
+        inside = (keys >= first) & (keys < self.stop)
+        # Columns outside a row may hold NaN, which a weight of zero would not remove.
+        k, v = (jnp.where(inside[:, None], x, 0).astype(self.real) for x in (k, v))
+        q = q.astype(self.real) * (self.tiling.scale * self.range["gain"].astype(self.real) * self.sharpness)
+        if self.slot.turns_keys:
+            k = self.turn_keys(k)
+        if self.slot.turns_queries:
+            places = self.range["key_origin"] - origin, own - self.range["query_origin"]
+            q = self.tiling.turn(self.range["which"], *places, self.real)(q)
+        behind = own[:, None] - keys
+        seen = inside & (behind >= 0) & (behind <= self.range["window"])
+        return jnp.where(seen, jnp.einsum("ghqd,gkd->ghqk", q, k), -jnp.inf), v
+
+    def part(self, q: Array) -> Part:
+        """Attention over these keys alone, by a running softmax."""
+
+        def step(column: Array, logits_of: Callable[..., Any], k: Array, v: Array, state: Any) -> Any:
+            top, total, values = state
+            logits, v = logits_of(q, k, v)
+            higher = jnp.maximum(top, logits.max(axis=-1, keepdims=True))
+            more_values, more_total = _weighted(logits - higher, v)
+            kept = jnp.exp(top - higher)
+            return higher, total * kept + more_total, values * kept + more_values
+
+        zero, zeros = (jnp.zeros_like(q, self.real, (*q.shape[:3], width)) for width in (1, self.v.shape[2]))
+        top, total, values = self.fold(step, (zero + HIDDEN, zero, zeros))
+        total = jnp.where(total == 0, 1, total)
+        return Part(values / total, top + jnp.log(total))
+
+
+def _weighted(logits: Array, v: Array) -> tuple[Array, Array]:
+    weights = jnp.exp(logits)
+    return jnp.einsum("ghqk,gkd->ghqd", weights, v), weights.sum(axis=-1, keepdims=True)
+
+
+def _merge(ranges: list[_Keys], parts: list[Part]) -> Array:
+    lse = jnp.stack([part.lse / keys.sharpness for keys, part in zip(ranges, parts, strict=True)])
+    return (jax.nn.softmax(lse, axis=0) * jnp.stack([part.values for part in parts])).sum(axis=0)
+
+
+def _take(queries: _Queries, x: Array) -> Array:
+    return jnp.where(queries.live[:, None], lax.dynamic_slice_in_dim(x, queries.index, len(queries.live), 2), 0)
+
+
+def _add(x: Array, more: Array, index: Array) -> Array:
+    """Add to the tokens from `index` on, in place."""
+    total = lax.dynamic_slice_in_dim(x, index, more.shape[-2], -2) + more.astype(x.dtype)
+    return lax.dynamic_update_slice_in_dim(x, total, index, -2)
+
+
+def _forward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array) -> Any:
+    def step(queries: _Queries, out: Array) -> Array:
+        ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
+        values = _merge(ranges, [keys.part(_take(queries, q)) for keys in ranges])
+        return _add(out, jnp.where(queries.live[:, None], values, 0), queries.index)
+
+    return _over_queries(tiling, start, stop, q.shape[2], step, jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[2])))
+
+
+def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array, d_out: Array) -> Any:
+    """As in flash attention, the logits of each tile are computed again."""
+    real = generic.precision(q)
+
+    def through_keys(tile: Array, part: Part, d_part: Part, column: Array, logits_of: Any, *rest: Any) -> Any:
+        def sums(*arrays: Array) -> tuple[Array, Array]:
+            logits, values = logits_of(*arrays)
+            return _weighted(logits - part.lse, values)
+
+        *arrays, (d_tile, d_k, d_v) = rest
+        d_total = d_part.lse - (d_part.values * part.values).sum(axis=-1, keepdims=True)
+        more = jax.vjp(sums, tile, *(x.astype(real) for x in arrays))[1]((d_part.values, d_total))
+        return d_tile + more[0], _add(d_k, more[1], column), _add(d_v, more[2], column)
+
+    def step(queries: _Queries, gradients: Any) -> Any:
+        tile, d_tile = (_take(queries, x).astype(real) for x in (q, d_out))
+        ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
+        parts = [keys.part(tile) for keys in ranges]
+        (d_parts,) = jax.vjp(partial(_merge, ranges), parts)[1](d_tile)
+        state = jnp.zeros_like(tile), *gradients[1:]
+        for keys, part, d_part in zip(ranges, parts, d_parts, strict=True):
+            state = keys.fold(partial(through_keys, tile, part, d_part), state)
+        return _add(gradients[0], state[0], queries.index), *state[1:]
+
+    zeros = jnp.zeros_like(q), jnp.zeros_like(k, real), jnp.zeros_like(v, real)
+    return tuple(x.astype(q.dtype) for x in _over_queries(tiling, start, stop, q.shape[2], step, zeros))
+
+
+def _by_row(function: Callable[..., Any], tiling: _Tiling, start: Array, stop: Array, *arrays: Array) -> Any:
+    # Rows that share their columns share their slices, which would otherwise be gathers.
+    axes = *[0 if start.ndim else None] * 2, *[0] * len(arrays)
+    # A program may have made these strict for its own code.
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return jax.vmap(partial(function, tiling), axes, axis_name=_ROWS)(start, stop, *arrays)
+
+
+# A loop with traced bounds has no reverse mode of its own.
+_differentiable = jax.custom_vjp(partial(_by_row, _forward), nondiff_argnums=(0,))
+_differentiable.defvjp(
+    lambda tiling, *arrays: (_by_row(_forward, tiling, *arrays), arrays),
+    lambda tiling, arrays, d_out: (None, None, *_by_row(_backward, tiling, *arrays, d_out)),
+)
