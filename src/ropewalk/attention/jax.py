@@ -3,7 +3,8 @@
 `jax.nn.dot_product_attention` cannot serve for a tile. Its XLA form builds the whole score matrix, and all its forms
 round the log-sum-exp to the dtype of the inputs, which in bfloat16 is too coarse to merge ranges by.
 
-Below `_attend`, the code is for one row: q is `[key heads, heads to each, tokens, channels]`, k and v lack the second.
+Below `_attend`, the code is for one row. A tile of q is `[key heads, heads to each, tokens, channels]`, and one of k or v
+lacks the second axis.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from ropewalk.attention import table
 from ropewalk.attention.blocks import Part, Softmax
@@ -25,30 +27,34 @@ from ropewalk.engines.decoding import HIDDEN, Schedule
 from ropewalk.engines.frameworks.jax import FRAMEWORK
 from ropewalk.rope import Rope
 
-_ROWS = "ropewalk_rows"
 _FEW_KEYS = 16
+_INVALID = -1
+"""Both bounds of a row whose traced ones are out of range. That cannot be reported from a device, so it becomes NaN."""
 
 
-def attend(method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Array, k: Array, v: Array) -> Array:
-    """A checked call on `[B, H, S, D]` arrays."""
-    Columns(*(None if isinstance(x, jax.core.Tracer) else x for x in columns)).spans(len(q), k.shape[2])
+def attend(
+    method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Array, k: Array, v: Array, layout: str = "bhsd"
+) -> Array:
+    """A checked call on arrays in `layout`. JAX has no views, so a change of layout would copy the whole cache."""
+    Columns(*(None if isinstance(x, jax.core.Tracer) else x for x in columns)).spans(len(q), k.shape[layout.index("s")])
     if 0 in (q.size, k.size, v.size):
         return jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
-    return _attend(method, rope, softmax.scale, *columns, q, k, v)  # type: ignore[no-any-return]
+    return _attend(method, rope, softmax.scale, layout, *columns, q, k, v)  # type: ignore[no-any-return]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _attend(method: Method, rope: Rope, scale: float, padding: Any, lengths: Any, q: Array, k: Array, v: Array) -> Any:
-    (rows, heads, queries, _), (_, groups, capacity, _) = q.shape, k.shape
-    tiling = _Tiling.of(table.schedule_up_to(method, rope, capacity), scale, q, k)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _attend(method: Method, rope: Rope, scale: float, layout: str, padding: Any, lengths: Any, *arrays: Array) -> Any:
+    (q, k, v), heads, tokens = arrays, layout.index("h"), layout.index("s")
+    capacity = k.shape[tokens]
+    tiling = _Tiling.of(table.schedule_up_to(method, rope, capacity), scale, layout, q.shape[tokens], capacity)
     start, stop = (
         jnp.asarray(default if x is None else x).astype(int) for x, default in ((padding, 0), (lengths, capacity))
     )
     start, stop = (x.reshape(()) if x.size == 1 else x for x in (start, stop))
     valid = (jnp.minimum(start, stop) >= 0) & (jnp.maximum(start, stop) <= capacity)
-    start, stop = jnp.where(valid, jnp.minimum(start, stop), 0), jnp.where(valid, stop, 0)
-    out = _differentiable(tiling, start, stop, q.reshape(rows, groups, heads // groups, queries, -1), k, v)
-    return jnp.where(valid.reshape(-1, 1, 1, 1), out.reshape(rows, heads, queries, -1), jnp.nan)
+    start, stop = jnp.where(valid, jnp.minimum(start, stop), _INVALID), jnp.where(valid, stop, _INVALID)
+    grouped = q.reshape(*q.shape[:heads], k.shape[heads], -1, *q.shape[heads + 1 :])
+    return _differentiable(tiling, start, stop, grouped, k, v).reshape(*q.shape[:3], -1)
 
 
 class _Slot(NamedTuple):
@@ -68,15 +74,18 @@ class _Tiling:
     schedule: Schedule
     stops: Any
     slots: list[_Slot]
+    queries: int
     query_tile: int
+    capacity: int
     scale: float
+    axis: int
+    """Of the tokens, in a row's whole arrays."""
 
     @classmethod
-    def of(cls, schedule: Schedule, scale: float, q: Array, k: Array) -> "_Tiling":
-        capacity, ranges = k.shape[2], schedule.ranges
-        stops = np.minimum(schedule.stops, capacity).astype(np.int32)
+    def of(cls, schedule: Schedule, scale: float, layout: str, queries: int, capacity: int) -> "_Tiling":
+        ranges, stops = schedule.ranges, np.minimum(schedule.stops, capacity).astype(np.int32)
         # A tile of queries ends with its block, so a longer one would be wasted.
-        query_tile = min(q.shape[2], 128, max(int(np.diff(stops, prepend=0)[-2:].max()), 16))
+        query_tile = min(queries, 128, max(int(np.diff(stops, prepend=0)[-2:].max()), 16))
         # On the CPU a tile stays in the cache. Elsewhere each step of a loop costs more, and tiles are few.
         key_tile = 256 if jax.default_backend() == "cpu" else max(capacity // (8 if query_tile == 1 else 32), 512)
 
@@ -96,16 +105,39 @@ class _Tiling:
                 fields["window"] = np.minimum(found["window"], capacity)
                 turns = turning[chosen].any(axis=0)
                 slots.append(_Slot(fields, min(size, int(extent[chosen].max())), bool(turns[0]), bool(turns.any())))
-        return cls(schedule, stops, slots, query_tile, scale)
+        return cls(schedule, stops, slots, queries, query_tile, capacity, scale, -2 if layout == "bhsd" else 0)
 
-    def turn(self, which: Array, key_axis: Any, query_axis: Any, real: str) -> Callable[[Array], Array]:
-        """The rotation of `[..., tokens, channels]` to these `[tokens]` positions on the two axes of a range."""
-        space, plan = FRAMEWORK.space(), self.schedule.plan
-        tables = generic.Tables(*map(jnp.asarray, FRAMEWORK.tables(space, plan)))
+    def take(self, x: Array, index: Array, size: int) -> Array:
+        """A tile of the tokens from `index` on."""
+        # Without the barrier, XLA moves a cast of the tile out of its loop, and casts the whole array.
+        x, index = lax.optimization_barrier((x, index))  # type: ignore[no-untyped-call]
+        return jnp.moveaxis(lax.dynamic_slice_in_dim(x, index, size, self.axis), self.axis, -2)
+
+    def add(self, x: Array, tile: Array, index: Array) -> Array:
+        """Add to the tokens from `index` on, in place."""
+        before = lax.dynamic_slice_in_dim(x, index, tile.shape[-2], self.axis)
+        after = before + jnp.moveaxis(tile, -2, self.axis).astype(x.dtype)
+        return lax.dynamic_update_slice_in_dim(x, after, index, self.axis)
+
+    def cos_sin(self, which: Array, key_axis: Any, query_axis: Any, real: str) -> tuple[Array, Array]:
+        """`[tokens, pairs]` tables for `[tokens]` positions on the two axes of a range."""
+        space = FRAMEWORK.space()
+        tables = generic.Tables(*map(jnp.asarray, FRAMEWORK.tables(space, self.schedule.plan)))
         positions = generic.Positions(jnp.stack(jnp.broadcast_arrays(key_axis, query_axis)))
-        cos, sin = space.materialise(*generic.cos_sin(space, tables, positions, which, real))
-        matrix = generic.matrices(space, cos, sin, plan.geometry.interleaved)
-        return lambda x: generic.turn(space, x, matrix, plan.geometry.start, plan.geometry.interleaved, real)
+        return space.materialise(*generic.cos_sin(space, tables, positions, which, real))
+
+    def turn(self, x: Array, cos: Array, sin: Array) -> Any:
+        """Rotate `[..., tokens, channels]`."""
+        space, geometry = FRAMEWORK.space(), self.schedule.plan.geometry
+        matrix = generic.matrices(space, cos, sin, geometry.interleaved)
+        return generic.turn(space, x, matrix, geometry.start, geometry.interleaved, generic.precision(x))
+
+    def by_channel(self, x: Array, outside: float) -> Array:
+        """`[tokens, pairs]` as `[tokens, channels]`."""
+        geometry = self.schedule.plan.geometry
+        x = jnp.repeat(x, 2, axis=1) if geometry.interleaved else jnp.tile(x, 2)
+        edges = geometry.start, geometry.head_dim - geometry.start - x.shape[1]
+        return jnp.pad(x, ((0, 0), edges), constant_values=outside)
 
 
 class _Queries(NamedTuple):
@@ -123,9 +155,19 @@ class _Queries(NamedTuple):
     """The live positions are `first <= i < stop`."""
 
 
-def _over_queries(tiling: _Tiling, start: Array, stop: Array, queries: int, step: Callable[..., Any], state: Any) -> Any:
+@custom_vmap
+def _most(steps: Array) -> Array:
+    """Under vmap, all rows take as many steps as the longest. Otherwise each step would copy the loop's whole state."""
+    return steps
+
+
+_most.def_vmap(lambda size, batched, steps: (_most(steps.max()), False))
+
+
+def _over_queries(tiling: _Tiling, start: Array, stop: Array, step: Callable[..., Any], state: Any) -> Any:
     """`state = step(tile, state)` for each tile of queries."""
-    size, length, stops = tiling.query_tile, stop - start, jnp.asarray(tiling.stops, start.dtype)
+    queries, size = tiling.queries, tiling.query_tile
+    length, stops = stop - start, jnp.asarray(tiling.stops, start.dtype)
 
     def advance(carry: Any) -> Any:
         first, state = carry
@@ -139,8 +181,7 @@ def _over_queries(tiling: _Tiling, start: Array, stop: Array, queries: int, step
     carry = jnp.maximum(length - queries, 0), state
     if queries == 1:
         return advance(carry)[1]
-    # All rows take as many steps as the longest. Otherwise vmap would copy the whole state in each.
-    return lax.while_loop(lambda carry: lax.pmax(length - carry[0], _ROWS) > 0, advance, carry)[1]
+    return lax.while_loop(lambda carry: _most(length - carry[0]) > 0, advance, carry)[1]
 
 
 class _Keys:
@@ -155,7 +196,9 @@ class _Keys:
         self.sharpness = self.range["sharpness"].astype(self.real)
         # The phase is linear, so all tiles of keys turn alike, and the angle at which one starts goes on the queries.
         if slot.turns_keys:
-            self.turn_keys = tiling.turn(self.range["which"], jnp.arange(slot.key_tile), 0, self.real)
+            self.cos, self.sin = tiling.cos_sin(self.range["which"], jnp.arange(slot.key_tile), 0, self.real)
+            if tiling.query_tile == 1:
+                self.cos, self.sin = tiling.by_channel(self.cos, 1), tiling.by_channel(self.sin, 0)
 
     def fold(self, step: Callable[..., Any], state: Any) -> Any:
         """`state = step(column, logits, k, v, state)` for each tile. `logits(q, k, v)` gives them and the values."""
@@ -163,11 +206,11 @@ class _Keys:
 
         def advance(index: Any, state: Any) -> Any:
             first = self.start + index * size
-            column = jnp.minimum(padding + first, self.k.shape[1] - size)
-            k, v = (lax.dynamic_slice_in_dim(x, column, size, 1) for x in (self.k, self.v))
+            column = jnp.minimum(padding + first, self.tiling.capacity - size)
+            k, v = (self.tiling.take(x, column, size) for x in (self.k, self.v))
             return step(column, partial(self._logits, first, column - padding), k, v, state)
 
-        return lax.fori_loop(0, lax.pmax((self.stop - self.start + size - 1) // size, _ROWS), advance, state)
+        return lax.fori_loop(0, _most((self.stop - self.start + size - 1) // size), advance, state)
 
     def _logits(self, first: Array, origin: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
         keys, own = origin + jnp.arange(k.shape[1]), self.queries.positions
@@ -175,14 +218,25 @@ class _Keys:
         # Columns outside a row may hold NaN, which a weight of zero would not remove.
         k, v = (jnp.where(inside[:, None], x, 0).astype(self.real) for x in (k, v))
         q = q.astype(self.real) * (self.tiling.scale * self.range["gain"].astype(self.real) * self.sharpness)
-        if self.slot.turns_keys:
-            k = self.turn_keys(k)
         if self.slot.turns_queries:
             places = self.range["key_origin"] - origin, own - self.range["query_origin"]
-            q = self.tiling.turn(self.range["which"], *places, self.real)(q)
+            q = self.tiling.turn(q, *self.tiling.cos_sin(self.range["which"], *places, self.real))
         behind = own[:, None] - keys
         seen = inside & (behind >= 0) & (behind <= self.range["window"])
-        return jnp.where(seen, jnp.einsum("ghqd,gkd->ghqk", q, k), -jnp.inf), v
+        return jnp.where(seen, self._products(q, k), -jnp.inf), v
+
+    def _products(self, q: Array, k: Array) -> Array:
+        tiling = self.tiling
+        if tiling.query_tile > 1:
+            return jnp.einsum("ghqd,gkd->ghqk", q, tiling.turn(k, self.cos, self.sin) if self.slot.turns_keys else k)
+        # For one query, all the time goes on the keys. XLA's CPU code is slow to transpose them, and slow to pair their
+        # channels. So they are the left operand, and it is the query that goes back a quarter turn to meet the sines.
+        if self.slot.turns_keys:
+            zero = jnp.zeros((1, tiling.schedule.plan.geometry.pairs), self.real)
+            products = (k * self.cos) @ q[:, :, 0].mT + (k * self.sin) @ tiling.turn(q, zero, zero - 1)[:, :, 0].mT
+        else:
+            products = k @ q[:, :, 0].mT
+        return lax.optimization_barrier(products).mT[:, :, None]  # type: ignore[no-untyped-call,no-any-return]
 
     def part(self, q: Array) -> Part:
         """Attention over these keys alone, by a running softmax."""
@@ -211,23 +265,18 @@ def _merge(ranges: list[_Keys], parts: list[Part]) -> Array:
     return (jax.nn.softmax(lse, axis=0) * jnp.stack([part.values for part in parts])).sum(axis=0)
 
 
-def _take(queries: _Queries, x: Array) -> Array:
-    return jnp.where(queries.live[:, None], lax.dynamic_slice_in_dim(x, queries.index, len(queries.live), 2), 0)
-
-
-def _add(x: Array, more: Array, index: Array) -> Array:
-    """Add to the tokens from `index` on, in place."""
-    total = lax.dynamic_slice_in_dim(x, index, more.shape[-2], -2) + more.astype(x.dtype)
-    return lax.dynamic_update_slice_in_dim(x, total, index, -2)
+def _live(queries: _Queries, tile: Array) -> Array:
+    return jnp.where(queries.live[:, None], tile, 0)
 
 
 def _forward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array) -> Any:
     def step(queries: _Queries, out: Array) -> Array:
         ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
-        values = _merge(ranges, [keys.part(_take(queries, q)) for keys in ranges])
-        return _add(out, jnp.where(queries.live[:, None], values, 0), queries.index)
+        tile = tiling.take(q, queries.index, tiling.query_tile)
+        return tiling.add(out, _live(queries, _merge(ranges, [keys.part(tile) for keys in ranges])), queries.index)
 
-    return _over_queries(tiling, start, stop, q.shape[2], step, jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[2])))
+    out = jnp.where(stop == _INVALID, jnp.nan, jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[2])))
+    return _over_queries(tiling, start, stop, step, out)
 
 
 def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array, d_out: Array) -> Any:
@@ -242,20 +291,20 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
         *arrays, (d_tile, d_k, d_v) = rest
         d_total = d_part.lse - (d_part.values * part.values).sum(axis=-1, keepdims=True)
         more = jax.vjp(sums, tile, *(x.astype(real) for x in arrays))[1]((d_part.values, d_total))
-        return d_tile + more[0], _add(d_k, more[1], column), _add(d_v, more[2], column)
+        return d_tile + more[0], tiling.add(d_k, more[1], column), tiling.add(d_v, more[2], column)
 
     def step(queries: _Queries, gradients: Any) -> Any:
-        tile, d_tile = (_take(queries, x).astype(real) for x in (q, d_out))
+        tile, d_tile = (_live(queries, tiling.take(x, queries.index, tiling.query_tile)).astype(real) for x in (q, d_out))
         ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
         parts = [keys.part(tile) for keys in ranges]
         (d_parts,) = jax.vjp(partial(_merge, ranges), parts)[1](d_tile)
         state = jnp.zeros_like(tile), *gradients[1:]
         for keys, part, d_part in zip(ranges, parts, d_parts, strict=True):
             state = keys.fold(partial(through_keys, tile, part, d_part), state)
-        return _add(gradients[0], state[0], queries.index), *state[1:]
+        return tiling.add(gradients[0], state[0], queries.index), *state[1:]
 
     zeros = jnp.zeros_like(q), jnp.zeros_like(k, real), jnp.zeros_like(v, real)
-    return tuple(x.astype(q.dtype) for x in _over_queries(tiling, start, stop, q.shape[2], step, zeros))
+    return tuple(x.astype(q.dtype) for x in _over_queries(tiling, start, stop, step, zeros))
 
 
 def _by_row(function: Callable[..., Any], tiling: _Tiling, start: Array, stop: Array, *arrays: Array) -> Any:
@@ -263,7 +312,7 @@ def _by_row(function: Callable[..., Any], tiling: _Tiling, start: Array, stop: A
     axes = *[0 if start.ndim else None] * 2, *[0] * len(arrays)
     # A program may have made these strict for its own code.
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return jax.vmap(partial(function, tiling), axes, axis_name=_ROWS)(start, stop, *arrays)
+        return jax.vmap(partial(function, tiling), axes)(start, stop, *arrays)
 
 
 # A loop with traced bounds has no reverse mode of its own.

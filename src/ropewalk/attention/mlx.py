@@ -17,14 +17,15 @@ from ropewalk.attention.call import Columns, by_sequence
 from ropewalk.attention.method import END, Method, Range, Turn, ranges_of
 from ropewalk.engines import generic
 from ropewalk.engines.frameworks.mlx import FRAMEWORK
-from ropewalk.engines.plan import Plan
+from ropewalk.engines.plan import Plan, derive
+from ropewalk.engines.shapes import dtype_name
 from ropewalk.rope import Rope
 
 _FLASH_QUERIES = 2048
 """Queries in one call of `mx.fast`, which builds all their logits for a head size that it has no kernel for."""
 
 _DECODE_KEYS = 4096
-"""A decoded token cuts no range that is shorter, since there more kernels would cost more than the memory saved."""
+"""Keys that a decoded token turns at once. Fewer would take more kernels, and more would take more memory."""
 
 
 def _on_gpu() -> bool:
@@ -37,63 +38,91 @@ def attend(
     """A checked call on `[B, H, S, D]` arrays."""
     out = mx.zeros((*q.shape[:3], v.shape[3]), q.dtype)
     sequences = by_sequence(columns.spans(len(q), k.shape[2]), q.shape[2])
-    backend = _Backend(FRAMEWORK.space(q), softmax)
     for tokens, own, keys in sequences if out.size else ():
-        found = _attend_sequence(backend, method, rope, tokens, q[own], k[keys], v[keys])
+        found = (_token if tokens.queries == 1 else _prompt)(method, rope, softmax, q[own], k[keys], v[keys])
         if found.shape == out.shape:
             return found
         out[own] = found
     return out
 
 
-def _attend_sequence(
-    backend: "_Backend", method: Method, rope: Rope, tokens: Tokens, q: mx.array, k: mx.array, v: mx.array
-) -> mx.array:
-    skipped = start = tokens.keys - tokens.queries
-    pieces = []
-    while start < tokens.keys:
+def _takes_flash(ranges: tuple[Range, ...]) -> bool:
+    """On the CPU, `mx.fast` is no kernel but the plain formula, with its logits in the dtype of the inputs."""
+    return _on_gpu() and ranges[0]._replace(keys=None, queries=None, gain=1) == Range(0, END)
+
+
+def _token(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    ranges = ranges_of(method, rope, method.span(k.shape[2] - 1)[0])
+    return _flash(softmax, ranges[0], q, k, v) if _takes_flash(ranges) else _decode(softmax, ranges, q, k, v)
+
+
+def _prompt(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    count, backend = k.shape[2], _Backend(softmax, mx.zeros((*q.shape[:3], v.shape[3]), q.dtype))
+    skipped = start = count - q.shape[2]
+    while start < count:
         block_start, stop = method.span(start)
-        ranges, stop = ranges_of(method, rope, block_start), min(stop, start + _FLASH_QUERIES, tokens.keys)
-        if _on_gpu() and ranges[0]._replace(keys=None, queries=None, gain=1) == Range(0, END):
-            arrays = q[:, :, start - skipped : stop - skipped], k[:, :, :stop], v[:, :, :stop]
-            run = backend.run if tokens.queries > 1 else lambda function, *arrays: function(*arrays)
-            pieces.append(run(partial(_flash, backend, ranges[0]), *arrays))
-        elif tokens.queries == 1:
-            return _decode(backend.softmax, ranges, q, k, v)
-        else:
-            stop = tokens.keys
-            pieces.append(mx.zeros((*q.shape[:2], stop - start, v.shape[3]), q.dtype))
-            blocks.attend(backend, method, rope, Tokens(stop, stop - start), q[:, :, start - skipped :], k, v, pieces[-1])
+        ranges, stop = ranges_of(method, rope, block_start), min(stop, start + _FLASH_QUERIES, count)
+        if not _takes_flash(ranges):
+            blocks.attend(backend, method, rope, Tokens(count, count - start), q[:, :, start - skipped :], k, v, backend)
+            break
+        arrays = q[:, :, start - skipped : stop - skipped], k[:, :, :stop], v[:, :, :stop]
+        backend.append(backend.run(partial(backend.flash, ranges[0]), *arrays))
         start = stop
-    return mx.concatenate(pieces, axis=2)
+    # The result's graph refers to the backend. Were the backend to refer to the result, neither would be freed.
+    out: mx.array = vars(backend).pop("out")
+    return out
 
 
 class _Backend(Backend):
-    """MLX starts any operation whose inputs are ready, and so would hold many tiles at once. Here each awaits the last."""
+    """MLX starts any operation whose inputs are ready, and so would hold many tiles at once. Here each awaits the last.
 
-    _tile: Any = None
-    _part: Any = None
+    For that it also takes the results, which come in order.
+    """
+
+    def __init__(self, softmax: Softmax, out: mx.array) -> None:
+        super().__init__(FRAMEWORK.space(out), softmax)
+        self.out, self._done = out, 0
+        self._part: list[mx.array] = []
+        self._gradients: list[mx.array] = []
+
+    def append(self, values: mx.array) -> None:
+        self.out[:, :, self._done : self._done + values.shape[2]] = values
+        self._done += values.shape[2]
+
+    def __setitem__(self, where: Any, values: mx.array) -> None:
+        self.append(values)
 
     def tile(self, q: mx.array, k: mx.array) -> tuple[int, int]:
         queries, keys = super().tile(q, k)
         return (2 * queries, 4 * keys) if _on_gpu() else (queries, keys)
 
     def run(self, function: Callable[..., Any], *arrays: mx.array) -> Any:
-        softmax = self.softmax
+        softmax, gradients = self.softmax, self._gradients
 
-        # The backward pass computes the tile again. Only arguments get gradients there, so the sinks must be one.
-        def tile(arrays: list[mx.array], sinks: mx.array | None) -> Any:
-            self.softmax, self._part = softmax._replace(sinks=sinks), None
-            return function(*arrays)
+        # Only arguments get gradients, so the sinks must be one.
+        def tile(q: mx.array, k: mx.array, v: mx.array, sinks: mx.array | None = None) -> Any:
+            self.softmax, self._part = softmax._replace(sinks=sinks), []
+            values = function(q, k, v)
+            self.softmax, self._part = softmax, []
+            return values
 
-        self._tile = mx.checkpoint(tile)(_after(self._tile, *arrays), softmax.sinks)
-        self.softmax = softmax
-        return self._tile
+        # As `mx.checkpoint` does, the backward pass computes the tile again, but here only once its turn has come.
+        def backward(primals: list[mx.array], cotangent: mx.array, output: mx.array) -> tuple[mx.array, ...]:
+            gradients[:] = mx.vjp(tile, _after([cotangent, *gradients], *primals), [cotangent])[1]
+            return tuple(gradients)
+
+        recomputed = mx.custom_function(tile)
+        recomputed.vjp(backward)
+        sinks = [] if softmax.sinks is None else [softmax.sinks]
+        return recomputed(*_after([self.out] if self._done else [], *arrays), *sinks)
+
+    def flash(self, keys: Range, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        return _flash(self.softmax, keys, q, k, v)
 
     def part(self, q: mx.array, k: mx.array, v: mx.array, gain: float, sharpness: float, sight: Any) -> Part:
         q, k, v = _after(self._part, q, k, v)
         found = super().part(q, k, v, gain, sharpness, sight)
-        self._part = found.values
+        self._part = [found.values]
         return found
 
     def largest(self, logits: mx.array) -> mx.array:
@@ -101,57 +130,81 @@ class _Backend(Backend):
 
     def merge(self, first: Part, second: Part) -> Part:
         found = super().merge(first, second)
-        self._part = found.values
+        self._part = [found.values]
         return found
 
 
-def _after(earlier: mx.array | None, *arrays: mx.array) -> list[mx.array]:
-    return list(arrays) if earlier is None else list(mx.depends(list(arrays), [earlier]))
+def _after(earlier: list[mx.array], *arrays: mx.array) -> list[mx.array]:
+    return list(mx.depends(list(arrays), earlier) if earlier else arrays)
 
 
-def _flash(backend: Backend, keys: Range, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+def _flash(softmax: Softmax, keys: Range, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     """Queries that see all their keys as one range."""
     q, k = _turn(keys.queries, k.shape[2] - q.shape[2], q, q.dtype), _turn(keys.keys, 0, k, k.dtype)
-    scale, mask = backend.softmax.scale * keys.gain, "causal" if q.shape[2] > 1 else None
-    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, sinks=backend.softmax.sinks)
+    scale, mask = softmax.scale * keys.gain, "causal" if q.shape[2] > 1 else None
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, sinks=softmax.sinks)
 
 
 def _decode(softmax: Softmax, ranges: tuple[Range, ...], q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     """One query's logits are few, so those of all ranges go through one softmax, and the values are read in place."""
     (rows, heads, _, _), (_, groups, count, _) = q.shape, k.shape
-    real, size = getattr(mx, generic.precision(q)), max(count // 8, _DECODE_KEYS)
+    shape, real = (rows, groups, heads // groups), getattr(mx, generic.precision(q))
     found, done = [], 0
     for keys in sorted(ranges, key=lambda keys: keys.start):
         start, stop = max(keys.start, 0 if keys.window is None else count - 1 - keys.window), min(keys.stop, count)
         if start >= stop:
             continue
         if start > done:
-            found.append(mx.full((rows, groups, heads // groups, start - done), -math.inf, real))
-        query = _turn(keys.queries, count - 1, q, real).reshape(rows, groups, heads // groups, -1)
-        query, pieces = query * (softmax.scale * keys.gain * keys.sharpness), list[mx.array]()
-        for first in range(start, stop, size):
-            (piece,) = _after(pieces[-1] if pieces else None, k[:, :, first : min(first + size, stop)])
-            pieces.append(query @ _turn(keys.keys, first, piece, real).swapaxes(2, 3))
-        logits, done = mx.concatenate(pieces, axis=-1), stop
+            found.append(mx.full((*shape, start - done), -math.inf, real))
+        query = _turn(keys.queries, count - 1, q, real).reshape(*shape, -1)
+        logits = _products(query * (softmax.scale * keys.gain * keys.sharpness), k[:, :, start:stop], keys.keys, start)
         if keys.sharpness != 1:
             logits = logits - (1 - 1 / keys.sharpness) * mx.logsumexp(logits, axis=-1, keepdims=True)
         found.append(logits)
+        done = stop
     if softmax.sinks is not None:
-        found.append(mx.broadcast_to(softmax.sinks.reshape(groups, -1, 1), (rows, groups, heads // groups, 1)))
+        found.append(mx.broadcast_to(softmax.sinks.reshape(groups, -1, 1), (*shape, 1)))
     weights = mx.softmax(mx.concatenate(found, axis=-1), axis=-1)[..., :done]
     return (weights.astype(v.dtype) @ v[:, :, :done]).reshape(rows, heads, 1, -1)
+
+
+def _products(query: mx.array, k: mx.array, turn: Turn | None, first: int) -> mx.array:
+    """Of each group's queries with the turned keys from position `first` on, in the queries' dtype."""
+    count = k.shape[2]
+    if turn is None and k.dtype == query.dtype:
+        return query @ k.swapaxes(2, 3)
+    if turn is None or k.dtype == mx.float64 or count <= _DECODE_KEYS:
+        tiles = [(start, k[:, :, start : start + _DECODE_KEYS]) for start in range(0, count, _DECODE_KEYS)]
+        products = [query @ _turn(turn, first + start, tile, query.dtype).swapaxes(2, 3) for start, tile in tiles]
+        return mx.concatenate(products, axis=-1)
+    # The phase is linear, so all tiles of keys turn like the first, and the queries go back by the difference.
+    plan, products = turn.rope._fixed(), []
+    matrices = _matrices(plan, first - turn.origin, _DECODE_KEYS)
+    for start in range(0, count, _DECODE_KEYS):
+        (tile,) = _after(products[-1:], k[:, :, start : start + _DECODE_KEYS])
+        back = _rotate(plan, query, _matrices(derive("shift", plan), -start, 1), query.dtype)
+        products.append(back @ _rotate(plan, tile, matrices[: tile.shape[2]], query.dtype).swapaxes(2, 3))
+    return mx.concatenate(products, axis=-1)
 
 
 def _turn(turn: Turn | None, first: int, x: mx.array, dtype: mx.Dtype) -> mx.array:
     """Tokens from position `first` on, turned. It takes three kernels, where calling the rope takes eighteen."""
     if turn is None:
         return x.astype(dtype)
-    offset, plan = first - turn.origin, turn.rope._fixed()
     if x.dtype == mx.float64:
-        return turn.rope(x, offset=offset, layout="bhsd")
-    positions = mx.array([offset]) if x.shape[2] == 1 else mx.arange(offset, offset + x.shape[2])
-    matrices = _matrices(positions[:, None, None], *_constants(plan))
-    return _rotate(x, matrices, plan.geometry.start, plan.geometry.interleaved, str(dtype).rpartition(".")[2])
+        return turn.rope(x, offset=first - turn.origin, layout="bhsd")
+    plan = turn.rope._fixed()
+    return _rotate(plan, x, _matrices(plan, first - turn.origin, x.shape[2]), dtype)
+
+
+def _matrices(plan: Plan, first: int, count: int) -> mx.array:
+    """`generic.matrices` at consecutive positions."""
+    positions = mx.array([first]) if count == 1 else mx.arange(first, first + count)
+    return _cosines(positions[:, None, None], *_constants(plan))
+
+
+def _rotate(plan: Plan, x: mx.array, matrices: mx.array, dtype: mx.Dtype) -> mx.array:
+    return _compiled_turn(x, matrices, plan.geometry.start, plan.geometry.interleaved, dtype_name(dtype))
 
 
 @lru_cache(maxsize=256)
@@ -163,12 +216,12 @@ def _constants(plan: Plan) -> tuple[mx.array, ...]:
 
 
 @partial(mx.compile, shapeless=True)
-def _matrices(positions: mx.array, turns: mx.array, quarters: mx.array, amplitude: mx.array) -> mx.array:
+def _cosines(positions: mx.array, turns: mx.array, quarters: mx.array, amplitude: mx.array) -> mx.array:
     # The wrapping product drops the whole turns exactly.
     return amplitude * mx.cos((positions * turns + quarters).astype(mx.float32) * (2 * math.pi / 2**64))
 
 
 @mx.compile
-def _rotate(x: mx.array, matrices: mx.array, start: int, interleaved: bool, dtype: str) -> mx.array:
+def _compiled_turn(x: mx.array, matrices: mx.array, start: int, interleaved: bool, dtype: str) -> mx.array:
     turned: mx.array = generic.turn(FRAMEWORK.space(), x, matrices, start, interleaved, dtype)
     return turned
