@@ -1,0 +1,91 @@
+"""`extend` and `restore`."""
+
+from dataclasses import replace
+from typing import Any
+
+from ropewalk.attention.method import END, Method
+from ropewalk.attention.nearfar import NearFar
+from ropewalk.attention.stepwise import Stepwise
+from ropewalk.errors import RopeError, integer
+from ropewalk.methods import MAX_LENGTH, Native
+from ropewalk.mlx_lm import seam
+from ropewalk.mlx_lm.calls import Attention, Guard
+from ropewalk.mlx_lm.trial import Layer, far_layers
+from ropewalk.scaling import DynamicNTK, Scaling
+from ropewalk.writers.config import LONGEST, native_context
+
+Choice = str | Scaling | Method | None
+
+
+def extend(model: Any, length: int, scaling: Choice = None) -> None:
+    """Nothing changes until all is known to work. A second call replaces the first."""
+    if not isinstance(scaling, Choice):
+        raise TypeError(f"scaling must be a method's name, NearFar(...) or a scheme, got {type(scaling).__name__}")
+    if (length := integer("length", length)) > MAX_LENGTH:
+        raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}")
+    if not all(hasattr(model, name) for name in ("args", "layers", "model_type")):
+        raise RopeError(f"{type(model).__name__} is not a whole mlx-lm model: pass the one that mlx_lm.load returns")
+    try:
+        native = _native(model, scaling)
+        layers = far_layers(model, filter(None, native.layers), native.trained_length, length)
+    except RopeError as error:
+        raise RopeError(f"this mlx-lm {model.model_type} model cannot be extended: {error}") from error
+    methods = zip(layers, _methods(native, layers, length, scaling), strict=True)
+    changed = {layer: method for layer, method in methods if method.unchanged_length < length}
+
+    modules = dict(model.named_modules())
+    classes = [
+        (modules[layer.name], seam.with_attention(modules[layer.name], Attention(method, layer.rope, length)))
+        for layer, method in changed.items()
+    ]
+    unchanged_length = min((method.unchanged_length for method in changed.values()), default=END)
+    guard = Guard(length, unchanged_length, frozenset(layer.cache for layer in changed))
+    classes.append((model, seam.with_wrapper(model, guard)))
+    restore(model)
+    for module, changed_class in classes:
+        module.__class__ = changed_class
+
+
+def restore(model: Any) -> None:
+    """Give every module its own class back."""
+    for module in model.modules():
+        if (stock := seam.stock_class(module)) is not type(module):
+            module.__class__ = stock
+
+
+def _native(model: Any, scaling: Choice) -> Native:
+    """The model as its config declares it, as far as mlx-lm has kept that."""
+    args = getattr(getattr(model, "language_model", None), "args", model.args)
+    config = {key: value for key, value in vars(args).items() if value is not None}
+    config["model_type"] = config.get("model_type") or model.model_type
+    if LONGEST not in config:
+        config[LONGEST] = getattr(scaling, "trained_length", None) or getattr(scaling, "original_length", None)
+        if config[LONGEST] is None:
+            raise RopeError(
+                f"mlx-lm has not kept its {LONGEST}, so give that yourself, "
+                "as in scaling=NearFar(8192) or scaling=YaRN(4, 8192)"
+            )
+    native = native_context(config)
+    if any(rope and isinstance(rope.scaling, DynamicNTK) for rope in native.layers):
+        raise RopeError(
+            "mlx-lm's dynamic NTK leaves keys of different frequencies in one cache. "
+            'Load it with model_config={"rope_scaling": None}, which changes nothing within the trained length'
+        )
+    return native
+
+
+def _methods(native: Native, layers: list[Layer], length: int, scaling: Choice) -> list[Method]:
+    trained = native.trained_length
+    if scaling is None or scaling == "nearfar":
+        scaling = NearFar(trained)
+    if isinstance(scaling, NearFar) and scaling.trained_length > trained:
+        raise RopeError(f"{scaling!r} counts on more than the {trained} tokens that this model was trained to")
+    if isinstance(scaling, Method):
+        return [scaling] * len(layers)
+    # A static scheme is a single step. So the cache holds the stock model's rotation under every method.
+    measured = replace(native, layers=tuple(layer.rope for layer in layers), declared_length=trained, local=frozenset())
+    steps = measured.steps(length, scaling)
+    return [
+        Stepwise.of(layer.rope, [(step.end, step.layers[index]) for step in steps], layer.normalised)
+        for index, layer in enumerate(layers)
+    ]
