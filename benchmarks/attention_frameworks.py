@@ -17,7 +17,7 @@ HEADS = 8
 
 
 def compare(title, cases, contestants):
-    """Each case is (queries, keys, key heads, dtype). `contestants(method, dtype, q, k, v)` gives our call and theirs."""
+    """Each case is (queries, keys, key heads, dtype). `contestants(method, dtype, q, k, v)` gives both calls."""
     rows, random = {}, np.random.default_rng(0)
     for queries, keys, groups, dtype in cases:
         shapes = (HEADS, queries), (groups, keys), (groups, keys)

@@ -99,6 +99,15 @@ def test_heads_sharded_by_hand():
     assert_allclose(got, expected(ROPE, *arrays, METHOD), atol=1e-5)
 
 
+def test_heads_on_a_mesh_with_explicit_axes_need_no_collective():
+    arrays = draw(ROPE, 2, 70)
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,)), P(None, "x"))
+    sharded = jax.device_put(single(arrays), sharding)
+    compiled = jax.jit(call).lower(*sharded).compile()
+    assert not any(name in compiled.as_text() for name in ("all-gather", "all-reduce", "all-to-all"))
+    assert_allclose(compiled(*sharded), expected(ROPE, *arrays, METHOD), atol=1e-5)
+
+
 def test_the_program_does_not_grow_with_the_tokens():
     def lines(tokens):
         x = jax.ShapeDtypeStruct((1, 2, tokens, 16), jnp.float32)

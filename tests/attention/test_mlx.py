@@ -70,7 +70,7 @@ def test_compiled_with_lengths_on_the_host(queries):
 
 @METHODS
 def test_a_long_cache_is_turned_in_tiles(method, monkeypatch):
-    monkeypatch.setattr(engine, "_DECODE_KEYS", 32)
+    monkeypatch.setattr(engine, "_decode_tile", lambda: 32)
     arrays = draw(ROPE, 1, 150)
     assert_allclose(call(*single(arrays), method), expected(ROPE, *arrays, method), atol=1e-5)
 
@@ -88,7 +88,7 @@ def test_the_phase_is_exact_far_out(first):
     assert_allclose(engine._turn(Turn(ROPE), first, x, x.dtype), want, atol=3e-6)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 2**17), (256, 2**14)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2**15), (256, 2**14)])
 def test_memory_stays_below_the_keys(queries, keys):
     q, k = (mx.ones((1, 2, count, 64)) for count in (queries, keys))
     mx.eval(q, k)
@@ -102,4 +102,4 @@ def test_memory_stays_below_the_keys(queries, keys):
 def test_a_decoded_token_takes_few_kernels():
     mx.export_to_dot(graph := io.StringIO(), call(*single(draw(ROPE, 1, 100))))
     views = {"Slice", "Reshape", "Broadcast", "Transpose", "ExpandDims", "Squeeze", "Flatten", "Unflatten"}
-    assert 0 < len([name for name in re.findall(r'label ="(\w+)"', graph.getvalue()) if name not in views]) <= 17
+    assert 0 < len([name for name in re.findall(r'label ="(\w+)"', graph.getvalue()) if name not in views]) <= 16

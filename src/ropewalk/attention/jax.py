@@ -3,7 +3,7 @@
 `jax.nn.dot_product_attention` cannot serve for a tile. Its XLA form builds the whole score matrix, and all its forms
 round the log-sum-exp to the dtype of the inputs, which in bfloat16 is too coarse to merge ranges by.
 
-Below `_attend`, the code is for one row. A tile of q is `[key heads, heads to each, tokens, channels]`, and one of k or v
+Below `_attend_rows`, the code is for one row. A tile of q is `[key heads, heads to each, tokens, channels]`, and one of k or v
 lacks the second axis.
 """
 
@@ -44,6 +44,17 @@ def attend(
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _attend(method: Method, rope: Rope, scale: float, layout: str, padding: Any, lengths: Any, *arrays: Array) -> Any:
+    rows = partial(_attend_rows, method, rope, scale, layout)
+    sharding = jax.typeof(arrays[0]).sharding
+    if sharding.mesh.explicit_axes:
+        # On a mesh with explicit axes, every slice would otherwise have to be told how it is sharded.
+        rows = jax.sharding.auto_axes(rows, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+    return rows(padding, lengths, *arrays)
+
+
+def _attend_rows(
+    method: Method, rope: Rope, scale: float, layout: str, padding: Any, lengths: Any, *arrays: Any
+) -> Any:
     (q, k, v), heads, tokens = arrays, layout.index("h"), layout.index("s")
     capacity = k.shape[tokens]
     tiling = _Tiling.of(table.schedule_up_to(method, rope, capacity), scale, layout, q.shape[tokens], capacity)
@@ -193,7 +204,7 @@ class _Keys:
         self.range = {name: jnp.asarray(values)[queries.block] for name, values in slot.ranges.items()}
         self.start = jnp.maximum(self.range["start"], queries.first - self.range["window"])
         self.stop = jnp.minimum(self.range["stop"], queries.stop)
-        self.sharpness = self.range["sharpness"].astype(self.real)
+        self.gain, self.sharpness, self.bias = (self.range[n].astype(self.real) for n in ("gain", "sharpness", "bias"))
         # The phase is linear, so all tiles of keys turn alike, and the angle at which one starts goes on the queries.
         if slot.turns_keys:
             self.cos, self.sin = tiling.cos_sin(self.range["which"], jnp.arange(slot.key_tile), 0, self.real)
@@ -217,7 +228,7 @@ class _Keys:
         inside = (keys >= first) & (keys < self.stop)
         # Columns outside a row may hold NaN, which a weight of zero would not remove.
         k, v = (jnp.where(inside[:, None], x, 0).astype(self.real) for x in (k, v))
-        q = q.astype(self.real) * (self.tiling.scale * self.range["gain"].astype(self.real) * self.sharpness)
+        q = q.astype(self.real) * (self.tiling.scale * self.gain * self.sharpness)
         if self.slot.turns_queries:
             places = self.range["key_origin"] - origin, own - self.range["query_origin"]
             q = self.tiling.turn(q, *self.tiling.cos_sin(self.range["which"], *places, self.real))
@@ -261,7 +272,7 @@ def _weighted(logits: Array, v: Array) -> tuple[Array, Array]:
 
 
 def _merge(ranges: list[_Keys], parts: list[Part]) -> Array:
-    lse = jnp.stack([part.lse / keys.sharpness for keys, part in zip(ranges, parts, strict=True)])
+    lse = jnp.stack([part.lse / keys.sharpness + keys.bias for keys, part in zip(ranges, parts, strict=True)])
     return (jax.nn.softmax(lse, axis=0) * jnp.stack([part.values for part in parts])).sum(axis=0)
 
 
@@ -294,7 +305,9 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
         return d_tile + more[0], tiling.add(d_k, more[1], column), tiling.add(d_v, more[2], column)
 
     def step(queries: _Queries, gradients: Any) -> Any:
-        tile, d_tile = (_live(queries, tiling.take(x, queries.index, tiling.query_tile)).astype(real) for x in (q, d_out))
+        tile, d_tile = (
+            _live(queries, tiling.take(x, queries.index, tiling.query_tile)).astype(real) for x in (q, d_out)
+        )
         ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
         parts = [keys.part(tile) for keys in ranges]
         (d_parts,) = jax.vjp(partial(_merge, ranges), parts)[1](d_tile)

@@ -24,12 +24,14 @@ from ropewalk.rope import Rope
 _FLASH_QUERIES = 2048
 """Queries in one call of `mx.fast`, which builds all their logits for a head size that it has no kernel for."""
 
-_DECODE_KEYS = 4096
-"""Keys that a decoded token turns at once. Fewer would take more kernels, and more would take more memory."""
-
 
 def _on_gpu() -> bool:
     return bool(mx.default_device().type == mx.gpu)
+
+
+def _decode_tile() -> int:
+    """Keys that a decoded token turns at once. A GPU pays for each kernel, and the CPU for each cosine."""
+    return 4096 if _on_gpu() else 512
 
 
 def attend(
@@ -63,7 +65,9 @@ def _prompt(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.arr
         block_start, stop = method.span(start)
         ranges, stop = ranges_of(method, rope, block_start), min(stop, start + _FLASH_QUERIES, count)
         if not _takes_flash(ranges):
-            blocks.attend(backend, method, rope, Tokens(count, count - start), q[:, :, start - skipped :], k, v, backend)
+            blocks.attend(
+                backend, method, rope, Tokens(count, count - start), q[:, :, start - skipped :], k, v, backend
+            )
             break
         arrays = q[:, :, start - skipped : stop - skipped], k[:, :, :stop], v[:, :, :stop]
         backend.append(backend.run(partial(backend.flash, ranges[0]), *arrays))
@@ -158,8 +162,9 @@ def _decode(softmax: Softmax, ranges: tuple[Range, ...], q: mx.array, k: mx.arra
             found.append(mx.full((*shape, start - done), -math.inf, real))
         query = _turn(keys.queries, count - 1, q, real).reshape(*shape, -1)
         logits = _products(query * (softmax.scale * keys.gain * keys.sharpness), k[:, :, start:stop], keys.keys, start)
-        if keys.sharpness != 1:
-            logits = logits - (1 - 1 / keys.sharpness) * mx.logsumexp(logits, axis=-1, keepdims=True)
+        if (keys.sharpness, keys.bias) != (1, 0):
+            numbers = (mx.array(number, real) for number in (1 - 1 / keys.sharpness, keys.bias))
+            logits = _lowered(logits, mx.logsumexp(logits, axis=-1, keepdims=True), *numbers)
         found.append(logits)
         done = stop
     if softmax.sinks is not None:
@@ -168,20 +173,25 @@ def _decode(softmax: Softmax, ranges: tuple[Range, ...], q: mx.array, k: mx.arra
     return (weights.astype(v.dtype) @ v[:, :, :done]).reshape(rows, heads, 1, -1)
 
 
+@partial(mx.compile, shapeless=True)
+def _lowered(logits: mx.array, lse: mx.array, share: mx.array, bias: mx.array) -> mx.array:
+    return logits - share * lse + bias
+
+
 def _products(query: mx.array, k: mx.array, turn: Turn | None, first: int) -> mx.array:
     """Of each group's queries with the turned keys from position `first` on, in the queries' dtype."""
-    count = k.shape[2]
+    count, size = k.shape[2], _decode_tile()
     if turn is None and k.dtype == query.dtype:
         return query @ k.swapaxes(2, 3)
-    if turn is None or k.dtype == mx.float64 or count <= _DECODE_KEYS:
-        tiles = [(start, k[:, :, start : start + _DECODE_KEYS]) for start in range(0, count, _DECODE_KEYS)]
+    if turn is None or k.dtype == mx.float64 or count <= size:
+        tiles = [(start, k[:, :, start : start + size]) for start in range(0, count, size)]
         products = [query @ _turn(turn, first + start, tile, query.dtype).swapaxes(2, 3) for start, tile in tiles]
         return mx.concatenate(products, axis=-1)
     # The phase is linear, so all tiles of keys turn like the first, and the queries go back by the difference.
     plan, products = turn.rope._fixed(), []
-    matrices = _matrices(plan, first - turn.origin, _DECODE_KEYS)
-    for start in range(0, count, _DECODE_KEYS):
-        (tile,) = _after(products[-1:], k[:, :, start : start + _DECODE_KEYS])
+    matrices = _matrices(plan, first - turn.origin, size)
+    for start in range(0, count, size):
+        (tile,) = _after(products[-1:], k[:, :, start : start + size])
         back = _rotate(plan, query, _matrices(derive("shift", plan), -start, 1), query.dtype)
         products.append(back @ _rotate(plan, tile, matrices[: tile.shape[2]], query.dtype).swapaxes(2, 3))
     return mx.concatenate(products, axis=-1)

@@ -77,7 +77,9 @@ class Attention:
             keys, values = (mx.dequantize(*x, group_size=cache.group_size, bits=cache.bits) for x in (keys, values))
         if padding is not None:
             padding = np.minimum(padding, columns)  # the first chunks of a row may be all padding
-        return attend(self.method, self.rope, Softmax(scale, sinks=sinks), Columns(padding, None), queries, keys, values)
+        return attend(
+            self.method, self.rope, Softmax(scale, sinks=sinks), Columns(padding, None), queries, keys, values
+        )
 
 
 def _longest(cache: Any, count: int) -> int:
