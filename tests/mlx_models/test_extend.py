@@ -40,10 +40,9 @@ def older_keys(config):
     rope = config.rope_parameters
     if "rope_type" not in rope:
         return {"rope_theta": rope["full_attention"]["rope_theta"], "sliding_window_pattern": 2}
-    return {
-        "rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope,
-        "rotary_emb_base": rope["rope_theta"], "rotary_pct": rope.get("partial_rotary_factor", 1.0),
-    } | ({"partial_rotary_factor": rope["partial_rotary_factor"]} if "partial_rotary_factor" in rope else {})  # fmt: skip
+    base, share = rope["rope_theta"], rope.get("partial_rotary_factor", 1.0)
+    keys = {"rope_theta": base, "rotary_emb_base": base, "partial_rotary_factor": share, "rotary_pct": share}
+    return keys | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 
 @pytest.fixture
@@ -199,7 +198,8 @@ def test_right_padding_does_not_count_towards_the_length(model):
     for layer in cache:
         layer.prepare(lengths=[5, 40], right_padding=[35, 0])
     found = model(mx.concatenate([mx.pad(X[:, 55:], ((0, 0), (0, 35))), X[:, :40]]), cache=cache)
-    assert_allclose(mx.concatenate([found[0, :5], found[1]]), mx.concatenate([model(X)[0, 55:], model(X)[0, :40]]), atol=5e-5)  # fmt: skip
+    assert_allclose(found[0, :5], model(X)[0, 55:], atol=5e-5)
+    assert_allclose(found[1], model(X)[0, :40], atol=5e-5)
 
 
 def test_the_cache_is_the_stock_one_and_is_never_rewritten(model):

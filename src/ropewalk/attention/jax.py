@@ -3,8 +3,8 @@
 `jax.nn.dot_product_attention` cannot serve for a tile. Its XLA form builds the whole score matrix, and all its forms
 round the log-sum-exp to the dtype of the inputs, which in bfloat16 is too coarse to merge ranges by.
 
-Below `_attend_rows`, the code is for one row. A tile of q is `[key heads, heads to each, tokens, channels]`, and one of k or v
-lacks the second axis.
+Below `_attend_rows`, the code is for one row. A tile of q is `[key heads, heads to each, tokens, channels]`, and one
+of k or v lacks the second axis.
 """
 
 from collections.abc import Callable
@@ -69,7 +69,7 @@ def _attend_rows(
 
 
 class _Slot(NamedTuple):
-    """One range of every block. The ranges in a slot are alike, so that its loop is compiled for just what they need."""
+    """One range of every block. They are alike, so that the slot's loop is compiled for just what they need."""
 
     ranges: dict[str, Any]
     """`[blocks]` for each field of `RANGE`, and for `which`, the index in the plan. A block may have an empty range."""
@@ -154,7 +154,7 @@ class _Tiling:
 class _Queries(NamedTuple):
     """A tile of one row's queries, all in one block."""
 
-    index: Array
+    place: Array
     """Where it starts in q."""
     positions: Array
     live: Array
@@ -283,8 +283,8 @@ def _live(queries: _Queries, tile: Array) -> Array:
 def _forward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array) -> Any:
     def step(queries: _Queries, out: Array) -> Array:
         ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
-        tile = tiling.take(q, queries.index, tiling.query_tile)
-        return tiling.add(out, _live(queries, _merge(ranges, [keys.part(tile) for keys in ranges])), queries.index)
+        tile = tiling.take(q, queries.place, tiling.query_tile)
+        return tiling.add(out, _live(queries, _merge(ranges, [keys.part(tile) for keys in ranges])), queries.place)
 
     out = jnp.where(stop == _INVALID, jnp.nan, jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[2])))
     return _over_queries(tiling, start, stop, step, out)
@@ -306,7 +306,7 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
 
     def step(queries: _Queries, gradients: Any) -> Any:
         tile, d_tile = (
-            _live(queries, tiling.take(x, queries.index, tiling.query_tile)).astype(real) for x in (q, d_out)
+            _live(queries, tiling.take(x, queries.place, tiling.query_tile)).astype(real) for x in (q, d_out)
         )
         ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
         parts = [keys.part(tile) for keys in ranges]
@@ -314,7 +314,7 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
         state = jnp.zeros_like(tile), *gradients[1:]
         for keys, part, d_part in zip(ranges, parts, d_parts, strict=True):
             state = keys.fold(partial(through_keys, tile, part, d_part), state)
-        return tiling.add(gradients[0], state[0], queries.index), *state[1:]
+        return tiling.add(gradients[0], state[0], queries.place), *state[1:]
 
     zeros = jnp.zeros_like(q), jnp.zeros_like(k, real), jnp.zeros_like(v, real)
     return tuple(x.astype(q.dtype) for x in _over_queries(tiling, start, stop, step, zeros))

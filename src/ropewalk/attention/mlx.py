@@ -219,7 +219,7 @@ def _rotate(plan: Plan, x: mx.array, matrices: mx.array, dtype: mx.Dtype) -> mx.
 
 @lru_cache(maxsize=256)
 def _constants(plan: Plan) -> tuple[mx.array, ...]:
-    """The turns of each pair, and the quarter turns that make cosines into `generic.matrices`, laid out as those are."""
+    """The turns of each pair, and the quarter turns that make cosines into `generic.matrices`, in that layout."""
     turns, quarters = plan.turns[0].sum(axis=0)[:, None], np.array([[0, -1, 1, 0]], np.int64) << 62
     both = (turns, quarters) if plan.geometry.interleaved else (turns.T, quarters.T)
     return *map(mx.array, both), mx.array(float(plan.amplitudes[0]))

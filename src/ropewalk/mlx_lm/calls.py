@@ -74,7 +74,7 @@ class Attention:
         if not batched and not _is_causal(mask, count, columns):
             raise _own_mask()
         if isinstance(cache, QuantizedKVCache):
-            keys, values = (mx.dequantize(*x, group_size=cache.group_size, bits=cache.bits) for x in (keys, values))
+            keys, values = (mx.dequantize(x[0], x[1], x[2], cache.group_size, cache.bits) for x in (keys, values))
         if padding is not None:
             padding = np.minimum(padding, columns)  # the first chunks of a row may be all padding
         return attend(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from mlx import nn
+from mlx.nn.layers.base import Module
 
 _ATTENTION = "scaled_dot_product_attention"
 
@@ -52,7 +52,7 @@ def _subclass(module: Any, call: Callable[..., Any]) -> type:
 
 def stock_copy(value: Any) -> Any:
     """New modules of the stock classes around the same weights. A trial on them is seen by no other call."""
-    if isinstance(value, nn.Module):
+    if isinstance(value, Module):
         copy = dict.__new__(stock_class(value))
         vars(copy).update(vars(value))
         dict.update(copy, {name: stock_copy(item) for name, item in value.items()})

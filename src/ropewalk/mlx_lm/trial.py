@@ -1,6 +1,6 @@
 """Trial runs that find which layers of a model see far, and confirm how those rotate and attend.
 
-The config is not enough: mlx-lm reads some keys otherwise than transformers does, and it is mlx-lm's result that counts.
+The config is not enough: mlx-lm reads some keys otherwise than transformers does, and mlx-lm's result is what counts.
 """
 
 from collections.abc import Callable, Iterable
@@ -50,7 +50,7 @@ class _Cache:
 
 
 class _Run:
-    """One run of a copy of the model. Attention returns its values, so every layer's input is the same at any offset."""
+    """One run of a copy of the model. Attention returns its values, so each layer's input is the same at any offset."""
 
     def __init__(self, model: Any, reach: int, offset: int, gain: float = 1.0) -> None:
         self.reach, self.offset, self.gain = reach, offset, gain
@@ -119,7 +119,8 @@ def far_layers(model: Any, declared: Iterable[Rope], trained: int, length: int) 
     # The second offset is past the trained length, where some families change their frequencies.
     offsets = 3, max(min(length, 4 * trained) - _TOKENS, 1)
     try:
-        first, louder, *moved = (_Run(model, trained, *where) for where in ((0,), (0, 2.0), *zip(offsets)))
+        first, *moved = (_Run(model, trained, offset) for offset in (0, *offsets))
+        louder = _Run(model, trained, 0, gain=2.0)
         layers = []
         for name, (q, k) in first.arrays.items():
             if all(_alike(k, run.arrays[name][1], 0) for run in moved):
@@ -149,10 +150,15 @@ def _measure(module: Any, width: int, declared: list[Rope], trained: int) -> Rop
         if not rope.depends_on_length and rope.rotary_dim == measured.rotary_dim:
             close = np.allclose(rope.inv_freq, found.inv_freq, rtol=1e-5, atol=4 * found.uncertainty)
             if close and abs(rope.amplitude - found.amplitude) < 1e-4:
-                return replace(measured, base=rope.base, scaling=rope.scaling, softmax_scale_factor=rope.softmax_scale_factor)  # fmt: skip
+                return replace(_with_settings_of(rope, measured), scaling=rope.scaling)
     if len({(rope.base, rope.softmax_scale_factor) for rope in declared}) > 1:
         raise RopeError("its layers do not rotate as its config says")
-    return replace(measured, base=declared[0].base, softmax_scale_factor=declared[0].softmax_scale_factor)
+    return _with_settings_of(declared[0], measured)
+
+
+def _with_settings_of(declared: Rope, measured: Rope) -> Rope:
+    """A scheme that goes on top needs these, and they cannot be measured."""
+    return replace(measured, base=declared.base, softmax_scale_factor=declared.softmax_scale_factor)
 
 
 def _place(name: str, rope: Rope, arrays: tuple[mx.array, ...], moved: list[tuple[int, tuple[mx.array, ...]]]) -> Rope:
