@@ -55,17 +55,15 @@ def _attend(method: Method, rope: Rope, scale: float, layout: str, padding: Any,
 def _attend_rows(
     method: Method, rope: Rope, scale: float, layout: str, padding: Any, lengths: Any, *arrays: Any
 ) -> Any:
-    (q, k, v), heads, tokens = arrays, layout.index("h"), layout.index("s")
-    capacity = k.shape[tokens]
-    tiling = _Tiling.of(table.schedule_up_to(method, rope, capacity), scale, layout, q.shape[tokens], capacity)
+    queries, capacity = (x.shape[layout.index("s")] for x in arrays[:2])
+    tiling = _Tiling.of(table.schedule_up_to(method, rope, capacity), scale, layout, queries, capacity)
     start, stop = (
         jnp.asarray(default if x is None else x).astype(int) for x, default in ((padding, 0), (lengths, capacity))
     )
     start, stop = (x.reshape(()) if x.size == 1 else x for x in (start, stop))
     valid = (jnp.minimum(start, stop) >= 0) & (jnp.maximum(start, stop) <= capacity)
     start, stop = jnp.where(valid, jnp.minimum(start, stop), _INVALID), jnp.where(valid, stop, _INVALID)
-    grouped = q.reshape(*q.shape[:heads], k.shape[heads], -1, *q.shape[heads + 1 :])
-    return _differentiable(tiling, start, stop, grouped, k, v).reshape(*q.shape[:3], -1)
+    return _differentiable(tiling, start, stop, *arrays)
 
 
 class _Slot(NamedTuple):
@@ -116,18 +114,23 @@ class _Tiling:
                 fields["window"] = np.minimum(found["window"], capacity)
                 turns = turning[chosen].any(axis=0)
                 slots.append(_Slot(fields, min(size, int(extent[chosen].max())), bool(turns[0]), bool(turns.any())))
-        return cls(schedule, stops, slots, queries, query_tile, capacity, scale, -2 if layout == "bhsd" else 0)
+        return cls(schedule, stops, slots, queries, query_tile, capacity, scale, layout.index("s") - 1)
 
     def take(self, x: Array, index: Array, size: int) -> Array:
         """A tile of the tokens from `index` on."""
         # Without the barrier, XLA moves a cast of the tile out of its loop, and casts the whole array.
         x, index = lax.optimization_barrier((x, index))  # type: ignore[no-untyped-call]
-        return jnp.moveaxis(lax.dynamic_slice_in_dim(x, index, size, self.axis), self.axis, -2)
+        return jnp.moveaxis(lax.dynamic_slice_in_dim(x, index, size, self.axis), self.axis, 1)
+
+    def take_queries(self, x: Array, queries: "_Queries", k: Array) -> Array:
+        """A tile of q, with its heads in their groups. What does not count is zero."""
+        tile = jnp.where(queries.live[:, None], self.take(x, queries.place, self.query_tile), 0)
+        return tile.reshape(k.shape[1 - self.axis], -1, *tile.shape[1:])
 
     def add(self, x: Array, tile: Array, index: Array) -> Array:
-        """Add to the tokens from `index` on, in place."""
+        """Add a tile to the tokens from `index` on, in place."""
         before = lax.dynamic_slice_in_dim(x, index, tile.shape[-2], self.axis)
-        after = before + jnp.moveaxis(tile, -2, self.axis).astype(x.dtype)
+        after = before + jnp.moveaxis(tile.reshape(-1, *tile.shape[-2:]), 1, self.axis)
         return lax.dynamic_update_slice_in_dim(x, after, index, self.axis)
 
     def cos_sin(self, which: Array, key_axis: Any, query_axis: Any, real: str) -> tuple[Array, Array]:
@@ -276,18 +279,17 @@ def _merge(ranges: list[_Keys], parts: list[Part]) -> Array:
     return (jax.nn.softmax(lse, axis=0) * jnp.stack([part.values for part in parts])).sum(axis=0)
 
 
-def _live(queries: _Queries, tile: Array) -> Array:
-    return jnp.where(queries.live[:, None], tile, 0)
-
-
 def _forward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array) -> Any:
     def step(queries: _Queries, out: Array) -> Array:
         ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
-        tile = tiling.take(q, queries.place, tiling.query_tile)
-        return tiling.add(out, _live(queries, _merge(ranges, [keys.part(tile) for keys in ranges])), queries.place)
+        tile = tiling.take_queries(q, queries, k)
+        values = jnp.where(queries.live[:, None], _merge(ranges, [keys.part(tile) for keys in ranges]), 0)
+        return tiling.add(out, values.astype(q.dtype).view(bits), queries.place)
 
-    out = jnp.where(stop == _INVALID, jnp.nan, jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[2])))
-    return _over_queries(tiling, start, stop, step, out)
+    # XLA's CPU code would convert a whole array of 16-bit floats for each tile. Their bits can be added to zero too.
+    bits = "uint16" if q.itemsize == 2 else q.dtype
+    out = jnp.where(stop == _INVALID, jnp.nan, jnp.zeros_like(q, shape=(*q.shape[:2], v.shape[2])))
+    return _over_queries(tiling, start, stop, step, out.view(bits)).view(q.dtype)
 
 
 def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array, d_out: Array) -> Any:
@@ -305,9 +307,7 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
         return d_tile + more[0], tiling.add(d_k, more[1], column), tiling.add(d_v, more[2], column)
 
     def step(queries: _Queries, gradients: Any) -> Any:
-        tile, d_tile = (
-            _live(queries, tiling.take(x, queries.place, tiling.query_tile)).astype(real) for x in (q, d_out)
-        )
+        tile, d_tile = (tiling.take_queries(x, queries, k).astype(real) for x in (q, d_out))
         ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
         parts = [keys.part(tile) for keys in ranges]
         (d_parts,) = jax.vjp(partial(_merge, ranges), parts)[1](d_tile)
@@ -316,7 +316,7 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
             state = keys.fold(partial(through_keys, tile, part, d_part), state)
         return tiling.add(gradients[0], state[0], queries.place), *state[1:]
 
-    zeros = jnp.zeros_like(q), jnp.zeros_like(k, real), jnp.zeros_like(v, real)
+    zeros = tuple(jnp.zeros_like(x, real) for x in (q, k, v))
     return tuple(x.astype(q.dtype) for x in _over_queries(tiling, start, stop, step, zeros))
 
 
