@@ -1,145 +1,177 @@
-"""The accuracy of context extension on real models, in float32. Each part takes minutes on a CPU.
+"""How much of a longer context real models can use. Each part takes minutes on a CPU.
 
-python benchmarks/extension.py moby-dick.txt pythia sinks smol retrieval
+python benchmarks/extension.py moby-dick.txt context chat encoder sinks --log runs.jsonl
 """
 
 import argparse
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+import random
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from torch.nn.functional import cross_entropy
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 import ropewalk as rw
+from ropewalk.cli.output import figure
+from ropewalk.evaluation import Trial, answers, losses, perplexity
 from ropewalk.hf.caches import CACHE
-from ropewalk.hf.evaluation import Trial, copied, losses, perplexity, standard_error
 
-PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"
-
-
-@dataclass(frozen=True)
-class DynamicLinear(rw.Scaling):
-    """The YaRN paper's Dynamic-PI."""
-
-    original_length: int
-
-    def at_length(self, length: int) -> rw.Linear | None:
-        return rw.Linear(length / self.original_length) if length > self.original_length else None
+PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM-135M"
+CHAT, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
+PLACES = ("attic", "boathouse", "cellar", "chapel", "garage", "greenhouse", "library", "stable")
 
 
-class RoundedKeys(rw.SinkCache):
-    """Rounds the first `channels` of each key to bfloat16, on the way in and again after the sinks have moved."""
-
-    channels = 0
-
-    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-        keys, values = super().update(self.rounded(keys), values, *args, **kwargs)
-        return self.rounded(keys), values
-
-    def rounded(self, keys: torch.Tensor) -> torch.Tensor:
-        return torch.cat([keys[..., : self.channels].bfloat16().float(), keys[..., self.channels :]], dim=-1)
-
-
-def load(name: str, length: int, method: Any) -> Any:
-    """The model under one of ropewalk's methods, unchanged ("none"), or under transformers' own "stock yarn"."""
-    config = AutoConfig.from_pretrained(name)
-    if method == "stock yarn":
-        trained, config.max_position_embeddings = config.max_position_embeddings, length
-        yarn = {"rope_type": "yarn", "factor": length / trained, "original_max_position_embeddings": trained}
-        config.rope_parameters = config.rope_parameters | yarn
-    model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
-    return model if method in ("none", "stock yarn") else rw.extend(model, length, method)
+def load(name, length, method, dtype=None):
+    """pythia-70m collapses in bfloat16, whatever its positions."""
+    auto = AutoModelForMaskedLM if name == ENCODER else AutoModelForCausalLM
+    model = auto.from_pretrained(name, dtype=dtype or ("float32" if name == PYTHIA else "bfloat16"))
+    return model if method == "none" else rw.extend(model, length, method)
 
 
 class Runs:
     """Results by name. With a log, an interrupted benchmark goes on where it stopped."""
 
-    def __init__(self, text: Path, log: Path | None) -> None:
+    def __init__(self, text, log):
         self.text, self.log = text.read_text(encoding="utf-8-sig"), log
         self.known = dict(map(json.loads, log.read_text().splitlines())) if log and log.exists() else {}
 
-    def trial(self, name: str, length: int, documents: int = 1) -> Trial:
-        return Trial.of(AutoTokenizer.from_pretrained(name), self.text, length, length, documents)
-
-    def get(self, key: str, name: str, length: int, method: Any, measure: Callable[[Any], Any]) -> Any:
+    def get(self, key, name, length, method, measure):
         key = f"{name} {length} {method} {key}"
         if key not in self.known:
-            self.known[key] = measure(load(name, length, method)).tolist()
+            with torch.no_grad():
+                self.known[key] = measure(load(name, length, method))
             if self.log:
                 with self.log.open("a") as file:
                     print(json.dumps([key, self.known[key]]), file=file)
-        return torch.tensor(self.known[key])
-
-    def perplexities(self, name: str, length: int, methods: list[Any]) -> None:
-        print(f"\n{name}, perplexity\n\n| Method | First 2048 | All {length} | Last eighth |\n|---|---|---|---|")
-        text = self.trial(name, length).text
-        for method in methods:
-            loss = self.get("losses", name, length, method, partial(losses, tokens=text))
-            parts = (loss[:2047], loss, loss[-length // 8 :])
-            print(f"| {method} |", " | ".join(f"{perplexity(part):.2f}" for part in parts), "|", flush=True)
-
-    def retrieval(self, name: str, length: int, documents: int, methods: list[Any]) -> None:
-        haystacks = self.trial(name, length, documents).haystacks
-        shares = {
-            method: torch.stack([
-                self.get(f"document {index}", name, length, method, partial(copied, haystack=haystack))
-                for index, haystack in enumerate(haystacks)
-            ])
-            for method in ("stock yarn", *methods)
-        }  # fmt: skip
-        stock = shares["stock yarn"]
-        print(f"\n{name}, % of planted tokens copied at {length}, {stock.numel()} strings\n")
-        print("| Method | All | Minus stock, paired | By quarter, furthest first | By document |\n" + "|---" * 5 + "|")
-        for method, share in shares.items():
-            gain = f"{100 * (share - stock).mean():+.1f} ± {100 * standard_error(share - stock):.1f}"
-            quarters, each = (" ".join(f"{100 * p.mean():.0f}" for p in parts) for parts in (share.chunk(4, 1), share))
-            print(f"| {method} | {100 * share.mean():.1f} | {gain} | {quarters} | {each} |", flush=True)
-
-    def sinks(self) -> None:
-        text = self.trial(PYTHIA, 4096).text
-
-        @torch.no_grad()
-        def streamed(sinks: int, channels: int, model: Any) -> torch.Tensor:
-            cache, loss = RoundedKeys(model, sinks, 1024 - sinks), []
-            cache.channels = channels
-            for tokens, wanted in zip(text[:-1].split(64), text[1:].split(64), strict=True):
-                logits = model(tokens[None], **{CACHE: cache}).logits[0]
-                loss.append(torch.nn.functional.cross_entropy(logits, wanted, reduction="none"))
-            return torch.cat(loss)
-
-        print(f"\n{PYTHIA}, perplexity in chunks of 64\n")
-        print("| Sinks + window | Key channels in bfloat16 | First 1024 | Positions 2048-4096 |\n|---|---|---|---|")
-        for sinks, channels in ((4, 0), (4, 16), (4, 64), (0, 0)):  # pythia-70m rotates 16 of its 64 channels
-            loss = self.get(f"{sinks} sinks {channels}", PYTHIA, 4096, "none", partial(streamed, sinks, channels))
-            first, late = perplexity(loss[:1023]), perplexity(loss[2047:])
-            print(f"| {sinks} + {1024 - sinks} | {channels} | {first:.2f} | {late:.2f} |", flush=True)
+        return self.known[key]
 
 
-def main() -> None:
+def task_scores(documents, model):
+    found = [answers(model, document) for document in documents]
+    return [100 * float(torch.cat([one[task] for one in found]).mean()) for task in ("copy", "facts", "frequent")]
+
+
+def context(runs, plot):
+    """`ropewalk eval`'s tasks, with each method extended to just the length that is tested."""
+    print("\n| Model | Tokens | Method | Copying | Facts | Frequent word | Perplexity |\n" + "|---" * 7 + "|")
+    curves = {}
+    for name in (PYTHIA, SMOL):
+        trained = AutoConfig.from_pretrained(name).max_position_embeddings
+        trial = Trial.of(AutoTokenizer.from_pretrained(name), runs.text, 8 * trained, trained, documents=2)
+        for length, documents in trial.documents.items():
+            for method in ("nearfar", "stepwise", "yarn") if length > trained else ("none",):
+                scores = runs.get("tasks", name, length, method, partial(task_scores, documents))
+                curves.setdefault(name, {}).setdefault(method, {})[length] = scores[0]
+                fit = ""
+                if length == 4 * trained:
+                    text = trial.text[:length]
+                    fit = f"{runs.get('perplexity', name, length, method, lambda m, t=text: perplexity(losses(m, t))):.1f}"
+                cells = [name.partition("/")[2], length, method, *(f"{score:.0f}" for score in scores), fit]
+                print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if plot:
+        draw(plot, curves)
+
+
+def draw(path, curves):
+    labels = {"nearfar": "near-far (the default)", "stepwise": "stepwise YaRN", "yarn": "static YaRN"}
+    with figure(path, 8, 3.2, force=True) as drawing:
+        for axes, (name, methods) in zip(drawing.subplots(1, 2, sharey=True), curves.items(), strict=True):
+            for method, label in labels.items():
+                points = methods["none"] | methods[method]
+                axes.plot(list(points), list(points.values()), marker="o", label=label)
+            axes.set_xscale("log", base=2)
+            axes.set_xticks(list(points), [f"{n}\n{n // min(points)}x" for n in points])
+            axes.set(title=name.partition("/")[2], xlabel="tokens", ylim=(0, 100))
+        drawing.axes[0].set_ylabel("% of planted tokens copied")
+        drawing.axes[0].legend()
+
+
+def chat(runs, length=16384, documents=2):
+    """Eight facts stand near the start of each document. Each is asked for in a prompt of its own, by `generate`."""
+    tokenizer = AutoTokenizer.from_pretrained(CHAT)
+    source = tokenizer(runs.text, verbose=False).input_ids
+
+    def ask(seed, model):
+        draw = random.Random(seed)
+        codes = {place: str(draw.randrange(10**4, 10**5)) for place in PLACES}
+        body = source[seed * length :][: length - 200]
+        pieces = [tokenizer.decode(body[100 * n : 100 * n + 100]) for n in range(len(codes))]
+        planted = (
+            f"{piece}\nThe door code of the {p} is {codes[p]}.\n" for piece, p in zip(pieces, codes, strict=True)
+        )
+        text, right, cache = "".join(planted) + tokenizer.decode(body[100 * len(codes) :]), [], None
+        for place, code in codes.items():
+            turn = {"role": "user", "content": f"{text}\n\nWhat is the door code of the {place}?"}
+            ids = tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_tensors="pt").input_ids
+            cache = cache or model(ids[:, :-30], logits_to_keep=1)[CACHE]  # the prompts share all but their end
+            shared = cache.get_seq_length()
+            said = model.generate(ids, max_new_tokens=20, do_sample=False, **{CACHE: cache})[0, ids.shape[1] :]
+            cache.crop(shared - cache.get_seq_length())
+            right.append([code in tokenizer.decode(said), ids.shape[1], tokenizer.decode(said)])
+        return right
+
+    print(f"\n{CHAT}\n\n| Method | Prompt tokens | Answered |\n|---|---|---|")
+    for method in ("nearfar", "stepwise"):
+        found = [
+            x for n in range(documents) for x in runs.get(f"chat {n}", CHAT, length + 256, method, partial(ask, n))
+        ]
+        print(f"| {method} | {min(x[1] for x in found)} | {sum(x[0] for x in found)} of {len(found)} |", flush=True)
+
+
+def encoder(runs, documents=2):
+    """One token in twenty is masked. 64 strings of words stand twice, half the input apart, each once with a mask."""
+    tokenizer = AutoTokenizer.from_pretrained(ENCODER)
+    source = tokenizer(runs.text, add_special_tokens=False, verbose=False).input_ids
+    words = [t for t in sorted(set(source)) if (w := tokenizer.decode([t])).startswith(" ") and w[1:].isalpha()]
+
+    def score(length, seed, model):
+        draw = random.Random(seed)
+        truth = torch.tensor([tokenizer.cls_token_id, *source[seed * 16384 :][: length - 2], tokenizer.sep_token_id])
+        plain, asked = set(range(1, length - 1)), []
+        for index in range(64):
+            first, string = 10 + index * (length // 128), torch.tensor(draw.choices(words, k=9))
+            for start in (first, first + length // 2):
+                truth[start : start + 9] = string
+                plain -= set(range(start, start + 9))
+            asked.append(first + index % 2 * (length // 2) + 4)
+        hidden = torch.tensor([*asked, *draw.sample(sorted(plain), length // 20)])
+        ids = truth.index_fill(0, hidden, tokenizer.mask_token_id)
+        logits = model.decoder(model.head(model.model(ids[None]).last_hidden_state[0, hidden])).float()
+        recalled = (logits[:64].argmax(-1) == truth[hidden[:64]]).float().mean()
+        return float(cross_entropy(logits[64:], truth[hidden[64:]])), 100 * float(recalled)
+
+    print(f"\n{ENCODER}\n\n| Tokens | Method | Masked-token loss | % of planted tokens recalled |\n|---|---|---|---|")
+    for length, method in ((8192, "none"), (16384, "nearfar"), (16384, "stepwise"), (16384, "dynamic")):
+        found = [runs.get(f"masked {n}", ENCODER, length, method, partial(score, length, n)) for n in range(documents)]
+        loss, recalled = torch.tensor(found).mean(0).tolist()
+        print(f"| {length} | {method} | {loss:.3f} | {recalled:.0f} |", flush=True)
+
+
+def sinks(runs):
+    text = AutoTokenizer.from_pretrained(PYTHIA)(runs.text, return_tensors="pt", verbose=False).input_ids[0, :4096]
+
+    def streamed(count, model):
+        logits = model(text[None, :-1], **{CACHE: rw.SinkCache(model, count, 1024 - count)}, logits_to_keep=2048).logits
+        return perplexity(cross_entropy(logits[0], text[-2048:], reduction="none"))
+
+    print(f"\n{PYTHIA}\n\n| Sinks + window | Perplexity at positions 2048-4096 |\n|---|---|")
+    for count in (4, 0):
+        print(f"| {count} + {1024 - count} | {runs.get(count, PYTHIA, 4096, 'none', partial(streamed, count)):.2f} |")
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("parts", nargs="+", choices=["pythia", "sinks", "smol", "retrieval"])
-    parser.add_argument("--documents", type=int, default=4)
+    parser.add_argument("parts", nargs="+", choices=["context", "chat", "encoder", "sinks"])
     parser.add_argument("--log", type=Path, help="keep each run's result here, and skip those that it has")
+    parser.add_argument("--plot", type=Path, help="draw the first part here")
     options = parser.parse_args()
     runs = Runs(options.text, options.log)
+    parts = {"context": partial(context, plot=options.plot), "chat": chat, "encoder": encoder, "sinks": sinks}
     for part in options.parts:
-        if part == "pythia":
-            # transformers' dynamic NTK with factor 4 has alpha 13 in one forward pass of 8192 tokens.
-            methods = ["stepwise", "yarn", "none", "linear", "ntk", rw.NTK(13), "dynamic", DynamicLinear(2048)]
-            runs.perplexities(PYTHIA, 8192, methods)
-            runs.perplexities(PYTHIA, 16384, ["stepwise", "yarn"])
-            runs.retrieval(PYTHIA, 4096, options.documents, ["stepwise"])
-        elif part == "sinks":
-            runs.sinks()
-        elif part == "smol":
-            runs.perplexities(SMOL, 16384, ["stepwise", "yarn"])
-        else:
-            runs.retrieval(SMOL, 16384, options.documents, [rw.DynamicYaRN(8192), "stepwise"])
+        parts[part](runs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `extend` costs and what `patch` gains, end to end in float32. The rivals take turns, to share the noise.
+"""What `extend` costs and what `patch` gains, end to end. The rivals take turns, to share the noise.
 
 python benchmarks/extension_speed.py moby-dick.txt
 """
@@ -7,8 +7,9 @@ import argparse
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 from typing import Any
 
 import torch
@@ -36,10 +37,10 @@ def prefill(model: Any, tokens: torch.Tensor) -> Any:
     return model(tokens, logits_to_keep=1)[CACHE]
 
 
-def decoder(model: Any, tokens: torch.Tensor, start: int) -> Callable[[], Any]:
+def decoder(model: Any, cache: Any, tokens: torch.Tensor) -> Callable[[], Any]:
     """A job that feeds the next token, with the arguments that `generate` passes."""
-    cache, mask = prefill(model, tokens[:, :start]), torch.ones_like(tokens)
-    positions = iter(range(start, tokens.shape[1]))
+    mask = torch.ones_like(tokens)
+    positions = iter(range(cache.get_seq_length(), tokens.shape[1]))
 
     @torch.no_grad()
     def step() -> None:
@@ -59,7 +60,6 @@ def train(model: Any, tokens: torch.Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--long", action="store_true", help="add SmolLM2 at 16384 tokens, which takes minutes more")
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8-sig")
     tokens = {
@@ -67,23 +67,21 @@ def main() -> None:
     }
 
     print(f"| Job, {torch.get_num_threads()} threads | transformers, ms | ropewalk, ms | Ratio |\n|---|---|---|---|")
-    models, ids = [load(PYTHIA, 8192, method) for method in ("stock yarn", "stepwise")], tokens[PYTHIA]
-    # The second span is one whole step, so its mean holds a fair share of the key conversion.
-    for start, count in ((256, 300), (2600, 240)):
-        jobs = [decoder(model, ids, start) for model in models]
-        race(f"`extend` against static YaRN: pythia-70m, a token after {start}", jobs, count, mean)
-    jobs = [partial(prefill, model, ids[:, :8192]) for model in models]
-    race("`extend` against static YaRN: pythia-70m, a prompt of 8192", jobs, 4)
-    ids = tokens[SMOL]
-    if options.long:
-        jobs = [partial(prefill, load(SMOL, 16384, method), ids[:, :16384]) for method in ("stock yarn", "stepwise")]
-        race("`extend` against static YaRN: SmolLM2-135M, a prompt of 16384", jobs, 1)
+    for name, dtype in product((PYTHIA, SMOL), ("float32", "bfloat16")):
+        models, ids = [load(name, 8320, method, dtype) for method in ("none", "nearfar")], tokens[name]
+        label, caches = f"`extend`: {name.partition('/')[2]}, {dtype}", [None, None]
 
-    models = [load(SMOL, 8192, "none"), rw.patch(load(SMOL, 8192, "none"))]
-    race("`patch`: SmolLM2-135M, a token after 128", [decoder(model, ids, 128) for model in models], 200)
-    race("`patch`: SmolLM2-135M, a prompt of 512", [partial(prefill, model, ids[:, :512]) for model in models], 7)
+        def prompt(side: int, models: Any = models, ids: Any = ids, caches: Any = caches) -> None:
+            caches[side] = prefill(models[side], ids[:, :8192])
+
+        race(f"{label}, a prompt of 8192", [partial(prompt, side) for side in (0, 1)], 3 if name == PYTHIA else 2, min)
+        race(f"{label}, a token after it", [decoder(*pair, ids) for pair in zip(models, caches, strict=True)], 40)
+
+    models = [load(SMOL, 2048, "none", "float32"), rw.patch(load(SMOL, 2048, "none", "float32"))]
+    race("`patch`: SmolLM-135M, a token after 128", [decoder(m, prefill(m, ids[:, :128]), ids) for m in models], 200)
+    race("`patch`: SmolLM-135M, a prompt of 512", [partial(prefill, model, ids[:, :512]) for model in models], 7)
     jobs = [partial(train, model, ids[:, :256]) for model in models]
-    race("`patch`: SmolLM2-135M, forward and backward on 256", jobs, 5)
+    race("`patch`: SmolLM-135M, forward and backward on 256", jobs, 5)
 
 
 if __name__ == "__main__":

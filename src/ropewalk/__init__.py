@@ -34,7 +34,8 @@ from ropewalk.weights import permute_weights
 
 if TYPE_CHECKING:
     from ropewalk.checking import check
-    from ropewalk.hf import SinkCache, extend, patch, restore
+    from ropewalk.extension import extend, restore
+    from ropewalk.hf import SinkCache, patch
     from ropewalk.readers import load, load_layers
 
 __version__ = "0.1.0"
@@ -82,9 +83,9 @@ _LAZY = {
     "check": "checking",
     "load": "readers",
     "load_layers": "readers",
-    "extend": "hf",
+    "extend": "extension",
     "patch": "hf",
-    "restore": "hf",
+    "restore": "extension",
     "SinkCache": "hf",
 }
 

@@ -11,7 +11,19 @@ Model = TypeVar("Model")
 
 
 def extend(model: Model, length: int, scaling: str | Scaling | Method | None = None) -> Model:
-    """Let a transformers or mlx-lm model take sequences of up to `length` tokens. Changes `model`, and returns it."""
+    """Let a transformers or mlx-lm model take sequences of up to `length` tokens. Changes `model`, and returns it.
+
+    By default, any input that the model could already take gives the same result as before. Past that, a token's
+    logits depend on the tokens before it, and not on how the input is cut, padded or batched. A second call replaces
+    the first.
+
+    Args:
+        model: a decoder or an encoder, with or without a head, or a wrapper of one such as a `SentenceTransformer`.
+        length: the longest sequence, prompt and output together. A longer one raises `RopeError`.
+        scaling: "nearfar" or a `NearFar`, which is the default; "stepwise" (YaRN) or "dynamic" (NTK), which grow
+            with the position; "yarn", "linear", "ntk" or "llama3", which are static and which other engines can
+            load; or a scheme. It goes on top of the model's own scaling.
+    """
     _package(model).extend(model, length, scaling)
     return model
 

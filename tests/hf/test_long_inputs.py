@@ -363,3 +363,10 @@ def test_no_array_of_tokens_by_tokens_exists(family, attention, monkeypatch):
     with Largest() as largest:
         chunked(model, ids, [100, 1900], mask=mask)
     assert largest.size < 1900 * 2000  # one byte for each pair of tokens in one row
+
+
+def test_the_default_device_is_never_relied_on(model, method):
+    stock, (ids, mask) = build(), left_padded([tokens(length, seed=length)[0] for length in (40, 28)])
+    with torch.device("meta"):
+        got, _ = chunked(rw.extend(stock, 96, method), ids, [39, 1], mask=mask)
+    close(got, chunked(model, ids, [39, 1], mask=mask)[0])

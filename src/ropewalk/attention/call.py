@@ -1,7 +1,7 @@
 """`attend`: the public call, and the checks that every framework shares."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -90,14 +90,19 @@ def attend(
         if not isinstance(array, framework.array_type):
             raise framework.foreign(name, array)
     resolved = resolve(rope, method)
-    arrays = heads_first(rope, layout, q, k, v)
+    check_arrays(rope, layout, q, k, v)
+    arrays: Sequence[Any] = q, k, v
     softmax = Softmax(default_scale(rope) if scale is None else positive("scale", scale))
     rows = arrays[0].shape[0]
     columns = Columns(
         _per_row_array(framework, "padding", padding, rows), _per_row_array(framework, "lengths", lengths, rows)
     )
-    out = _engine(framework)(resolved, rope, softmax, columns, *arrays)
-    return out.swapaxes(1, 2) if layout == "bshd" else out  # type: ignore[no-any-return]
+    run = partial(_engine(framework), resolved, rope, softmax, columns)
+    if layout == "bhsd":
+        return run(*arrays)  # type: ignore[no-any-return]
+    if framework.name == "JAX":  # it has no views, so it takes the layout as it is
+        return run(*arrays, layout)  # type: ignore[no-any-return]
+    return run(*(x.swapaxes(1, 2) for x in arrays)).swapaxes(1, 2)  # type: ignore[no-any-return]
 
 
 def default_scale(rope: Rope) -> float:
@@ -133,18 +138,18 @@ def _in_steps(rope: Rope, scheme: DynamicYaRN | DynamicNTK) -> Stepwise:
     return Stepwise.of(rope, [(step.end, step.layers[0]) for step in steps])
 
 
-def heads_first(rope: Rope, layout: str, *arrays: Any) -> Sequence[Any]:
-    """q, k and v as `[B, H, S, D]` views. Raises unless they fit each other and the rope."""
+def check_arrays(rope: Rope, layout: str, *arrays: Any) -> None:
+    """Raise unless q, k and v fit each other and the rope."""
     if layout not in ("bshd", "bhsd"):
         raise RopeError(f'layout must be "bshd" or "bhsd", got {layout!r}')
     for name, array in zip("qkv", arrays, strict=True):
         if array.ndim != 4:
             raise RopeError(f"{name} has shape {tuple(array.shape)}, but layout {layout!r} has 4 dimensions")
-    q, k, v = arrays if layout == "bhsd" else (x.swapaxes(1, 2) for x in arrays)
+    q, k, v = arrays
     if not q.dtype == k.dtype == v.dtype or dtype_name(q.dtype) not in FLOATS:
         found = ", ".join(dtype_name(x.dtype) for x in arrays)
         raise ArrayTypeError(f"q, k and v must have one dtype among {', '.join(FLOATS)}, got {found}")
-    (rows, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
+    (rows, heads, queries, width), (_, groups, keys, _) = ([x.shape[layout.index(a)] for a in "bhsd"] for x in (q, k))
     if k.shape[:3] != v.shape[:3] or k.shape[0] != rows:
         problem = "they must have the same rows, and k and v the same heads and tokens"
     elif not width == k.shape[3] == rope.head_dim:
@@ -154,7 +159,7 @@ def heads_first(rope: Rope, layout: str, *arrays: Any) -> Sequence[Any]:
     elif queries > keys > 0:
         problem = f"there are more queries ({queries}) than keys ({keys}), which must include the queries' own tokens"
     else:
-        return q, k, v
+        return
     shapes = ", ".join(str(tuple(x.shape)) for x in arrays)
     raise RopeError(f"q, k and v have shapes {shapes} in layout {layout!r}: {problem}")
 

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 from ropewalk.attention.method import END, Method, Range, Turn
+from ropewalk.engines.frameworks import declare_static
 from ropewalk.errors import RopeError, finite, integer, non_negative
 from ropewalk.rope import Rope
 from ropewalk.scaling import settle
@@ -29,8 +30,8 @@ class NearFar(Method):
 
     Args:
         trained_length: the longest context that the model was trained on.
-        window: how many keys before a block stay near. By default 3/16 of the trained length.
-        reach: the greatest distance at which a far key is seen. By default half of the trained length.
+        window: how many keys before a block stay near. By default an eighth of the trained length, plus 128.
+        reach: the greatest distance at which a far key is seen. By default half of the trained length, plus 128.
         block: how many queries share an edge. By default a sixteenth of the trained length, but an eighth up to 256.
         sinks: how many of the first tokens are neither squeezed nor sharpened.
         sink_distance: how far back the first token is seen. By default seven eighths of the trained length.
@@ -39,7 +40,7 @@ class NearFar(Method):
 
     >>> method = NearFar(8192)
     >>> method.window, method.reach, method.block, method.sink_distance
-    (1536, 4096, 512, 7168)
+    (1152, 4224, 512, 7168)
     """
 
     trained_length: int
@@ -49,18 +50,19 @@ class NearFar(Method):
     block: int = None  # type: ignore[assignment]
     sinks: int = 4
     sink_distance: int = None  # type: ignore[assignment]
-    sharpening: float = 0.7
-    discount: float = 0.75
+    sharpening: float = 0.6
+    discount: float = 0.5
 
     def __post_init__(self) -> None:
+        declare_static(NearFar)
         count = partial(integer, minimum=0)
         settle(self, trained_length=integer, window=count, reach=integer, block=integer)
         settle(self, sinks=count, sink_distance=integer, sharpening=non_negative, discount=finite)
         trained = self.trained_length
-        block = max(trained // 16, min(trained // 8, 256), 1)
+        block, margin = max(trained // 16, min(trained // 8, 256), 1), min(trained // 16, 128)
         defaults = {
-            "window": 3 * trained // 16,
-            "reach": trained // 2,
+            "window": trained // 8 + margin,
+            "reach": trained // 2 + margin,
             "block": block,
             "sink_distance": 7 * trained // 8,
         }

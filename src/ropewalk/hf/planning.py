@@ -35,7 +35,7 @@ def choose(survey: Survey, length: int, scaling: Choice | None) -> Choice:
         warnings.warn(
             f"{type(survey.parts.model).__name__} cannot take near-far attention ({survey.obstacle}), so it gets "
             'static YaRN, which changes short inputs too. Pass scaling="yarn" to choose that yourself',
-            stacklevel=5,
+            stacklevel=6,
         )
         return "yarn"
     if isinstance(scaling, NearFar) and scaling.trained_length > trained:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ropewalk.attention.nearfar import NearFar
+from ropewalk.attention.method import Method
 from ropewalk.attention.sinks import Sinks
 from ropewalk.errors import RopeError, integer
 from ropewalk.hf import masks, sequences
@@ -107,31 +107,23 @@ class SinkCache(Cache):
 
     def __init__(self, model: Any, sinks: int = 4, window: int = 1020) -> None:
         self.method = Sinks(integer("sinks", sinks, minimum=0), integer("window", window))
-        capacity, decoder = sinks + window, locate(model).decoder
-        ropes = _ropes_for(decoder, capacity)
+        parts, capacity = locate(model), self.method.unchanged_length
+        if not all(getattr(module, "is_causal", True) for module in parts.attention):
+            raise RopeError("a SinkCache needs a causal model")
+        ropes = _ropes_for(parts.decoder, capacity)
         seam = change(model, sinks=True)
         assert seam.extension is not None
-        if not seam.extension.causal:
-            raise RopeError("a SinkCache needs a causal model")
-        layers: list[Any] = DynamicCache(config=decoder.config).layers
-        attending = {}
+        config, attending = parts.decoder.config, {}
+        in_force = seam.extension.ropes_at(capacity) or native_context(seam.change.stock_config).layers
+        layers: list[Any] = DynamicCache(config=config).layers
         for index, width in seam.change.widths.items():
-            site, rope = seam.change.sites.get(index), ropes[index]
-            own = layers[index] if index < len(layers) else layers[_sharer(decoder.config, index, len(layers))]
-            kind = type(own)
-            if kind in (DynamicLayer, SinkLayer) or (
-                kind is DynamicSlidingWindowLayer and own.sliding_window > capacity
-            ):
-                if index < len(layers):
-                    layers[index] = SinkLayer(sinks, window, own.is_sliding)
-                turning = placed(rope, site.channels) if site and rope else unturned(width)
-                in_force = seam.extension.ropes_at(capacity) or native_context(seam.change.stock_config).layers
-                gain = (
-                    rope.softmax_scale_factor / base.softmax_scale_factor if rope and (base := in_force[index]) else 1.0
-                )
-                attending[index] = Layer(self.method, turning, None, gain)
-            elif not getattr(own, "is_sliding", False):
-                raise RopeError(f"a SinkCache cannot stand in for the {kind.__name__} of layer {index}")
+            holder = index if index < len(layers) else _sharer(config, index, len(layers))
+            if _sees_past(layers[holder], capacity):
+                layers[holder] = SinkLayer(sinks, window, layers[holder].is_sliding)
+                attending[index] = Layer(self.method, unturned(width), None)
+                if (rope := ropes[index]) and (own := in_force[index]):
+                    gain = rope.softmax_scale_factor / own.softmax_scale_factor
+                    attending[index] = Layer(self.method, placed(rope, seam.change.sites[index].channels), None, gain)
         super().__init__(layers=layers)
         self.made_for = seam.extension.stamp
         self.extension = replace(seam.extension, ropes=ropes, length=None, layers=attending)
@@ -145,14 +137,18 @@ class SinkCache(Cache):
         """Begin a call of the decoder."""
         if extension.stamp != self.made_for:
             raise RopeError("the model's extension has changed since this SinkCache was made: make a new one")
-        return _SinkCall(
-            self,
-            replace(self.extension, tables=extension.tables)
-            if extension.tables != self.extension.tables
-            else self.extension,
-            inputs,
-            implementation,
-        )
+        if extension.tables != self.extension.tables:  # the model has been patched since
+            self.extension = replace(self.extension, tables=extension.tables)
+        return _SinkCall(self, self.extension, inputs, implementation)
+
+
+def _sees_past(layer: Any, capacity: int) -> bool:
+    """Whether a cache layer would hold more than `capacity` tokens."""
+    if type(layer) is DynamicSlidingWindowLayer:
+        return bool(layer.sliding_window > capacity)
+    if type(layer) not in (DynamicLayer, SinkLayer):
+        raise RopeError(f"a SinkCache cannot stand in for this model's {type(layer).__name__}")
+    return True
 
 
 def _sharer(config: Any, index: int, cached: int) -> int:
@@ -164,14 +160,11 @@ def _ropes_for(decoder: Any, capacity: int) -> Layers:
     """Fixed ropes that reach `capacity` positions: the model's own, or those that its extension lends."""
     changed = (seam := Seam.on(decoder)) and seam.change
     native = native_context(changed.stock_config if changed else as_mapping(decoder.config))
-    if (
-        changed
-        and changed.wanted.length
-        and (capacity > native.trained_length or not isinstance(changed.choice, NearFar))
-    ):
-        steps = native.steps(
-            changed.wanted.length, "stepwise" if isinstance(changed.choice, NearFar) else changed.choice
-        )
+    choice = changed.choice if changed else None
+    if isinstance(choice, Method):  # it changes no frequency, so it has none to lend
+        choice = "stepwise" if capacity > native.trained_length else None
+    if changed and choice is not None:
+        steps = native.steps(changed.wanted.length, choice)
         reach, layers = next((step for step in steps if step.end >= capacity), steps[-1])
     else:
         layers = native.layers
