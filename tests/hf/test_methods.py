@@ -63,15 +63,6 @@ def test_fine_tuning_follows_the_stock_model(patched):
     assert histories[0][-1] < 0.9 * histories[0][0]
 
 
-@pytest.mark.parametrize("scaling", [None, "dynamic", rw.DynamicYaRN(TRAINED)], ids=str)
-def test_dynamic_methods_are_never_saved(scaling, tmp_path):
-    model = rw.extend(build(), 96, scaling)
-    with pytest.raises(rw.RopeError, match="cannot be saved: no stock config expresses a dynamic method"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-    assert reloaded(rw.restore(model), tmp_path).config.max_position_embeddings == TRAINED
-
-
 def test_partial_rotary_survives(tmp_path):
     model, ids = rw.extend(build("gpt_neox"), 96, "yarn"), tokens(60)
     stock = build("gpt_neox", **rope("yarn", factor=3.0, partial_rotary_factor=0.25, **{ORIGINAL: TRAINED}))
@@ -85,8 +76,8 @@ def test_llama31_keeps_its_own_scaling(tmp_path):
     assert native[63] == pytest.approx(3.068926e-7, rel=1e-6)
     blended, amplitude = running(rw.extend(model, 262144, "yarn"))
     assert (blended[0], blended[63], amplitude) == pytest.approx((1, 3.068926e-7 / 2, 1 + 0.1 * math.log(2)), rel=1e-6)
-    with pytest.raises(rw.RopeError, match="YaRN on top of the model's own Llama3"):
-        model.save_pretrained(tmp_path)
+    assert reloaded(model, tmp_path).config.rope_parameters == LLAMA31["rope_parameters"]
+    np.testing.assert_array_equal(running(rw.from_pretrained(tmp_path))[0], blended)
 
 
 def test_patched_llama31_turns_its_slowest_pair_at_the_scaled_rate():

@@ -11,6 +11,7 @@ from ropewalk.cli.diff import diff
 from ropewalk.cli.evaluate import evaluate
 from ropewalk.cli.extend import extend
 from ropewalk.cli.inspect import inspect
+from ropewalk.cli.launch import lm_eval, serve
 from ropewalk.cli.output import plain
 from ropewalk.errors import RopeError
 
@@ -37,6 +38,10 @@ app.command()(inspect)
 app.command()(diff)
 app.command("eval")(evaluate)
 app.command()(extend)
+for _command in (serve, lm_eval):  # all their arguments, --help too, are the other program's
+    app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+        _command
+    )
 
 
 def main() -> None:

@@ -1,11 +1,9 @@
-"""What the commands share: printing text from a user's file, progress, writing files, and the look of plots."""
+"""What the commands share: printing text from a user's file, progress, and plots."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from ropewalk.errors import RopeError
@@ -72,19 +70,6 @@ def progress() -> Iterator[Callable[[str, int, int], None]]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that replaces `path` if the block succeeds, so that a failure leaves `path` as it was."""
-    if not path.parent.is_dir():
-        raise RopeError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.is_dir():
-        raise RopeError(f"cannot write {path}: it is a folder")
-    with TemporaryDirectory(dir=path.parent, prefix=".ropewalk-") as folder:
-        scratch = Path(folder) / path.name
-        yield scratch
-        os.replace(scratch, path)
-
-
-@contextmanager
 def figure(path: Path, width: float, height: float, *, force: bool = False) -> Iterator["Figure"]:
     """A figure of this size in inches, saved to `path` when the block ends. The suffix chooses the format.
 
@@ -94,12 +79,13 @@ def figure(path: Path, width: float, height: float, *, force: bool = False) -> I
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
+    from ropewalk.writers.files import refuse_existing, replacing
+
     with rc_context(_STYLE):
         drawing = Figure(figsize=(width, height), dpi=150, layout="constrained")
         if path.suffix[1:].lower() not in drawing.canvas.get_supported_filetypes().keys() - {"pgf"}:  # pgf runs LaTeX
             raise RopeError(f"cannot tell an image format from the name {path}: end it in .png, .svg or .pdf")
         with replacing(path) as scratch:
-            if os.path.lexists(path) and not force:
-                raise RopeError(f"{path} exists: choose another name, or pass --force to replace it")
+            refuse_existing(() if force else [path])
             yield drawing
             drawing.savefig(scratch)

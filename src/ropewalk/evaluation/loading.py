@@ -15,10 +15,10 @@ from transformers import (
 )
 
 from ropewalk.errors import RopeError
+from ropewalk.hf import from_pretrained
+from ropewalk.hooks.peft import ADAPTER_CONFIG
 from ropewalk.readers import read, sources
 from ropewalk.writers.config import native_context
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Checkpoint:
         return _pretrained(AutoTokenizer.from_pretrained, self.source if own else self.base, "tokenizer")
 
     def load_model(self, device: str = "cpu", dtype: str | None = None) -> Any:
-        """The model on `device`. By default it is in float32 on the CPU, and elsewhere in the checkpoint's type."""
+        """The model with its saved extension. By default in float32 on the CPU, and elsewhere in its own type."""
         try:
             target = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, ImportError) as error:  # a build without CUDA asserts
@@ -79,12 +79,7 @@ class Checkpoint:
             type(AutoConfig.from_pretrained(self.base, trust_remote_code=False)) not in MODEL_FOR_CAUSAL_LM_MAPPING
         )
         auto: Any = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
-        model = auto.from_pretrained(self.base, **options)
-        if source == self.base:
-            return model
-        from peft import PeftModel
-
-        return PeftModel.from_pretrained(model, source)
+        return from_pretrained(source, model_class=auto, **options)
 
 
 def reach_of(config: Mapping[str, Any]) -> int:

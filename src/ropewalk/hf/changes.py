@@ -9,7 +9,7 @@ from transformers import GenerationMixin
 
 from ropewalk.attention.method import Method
 from ropewalk.errors import RopeError, integer
-from ropewalk.hf import fused, planning, saving
+from ropewalk.hf import batching, fused, planning, saving
 from ropewalk.hf.attention import route, unroute
 from ropewalk.hf.caches import CACHE
 from ropewalk.hf.edits import Edits
@@ -47,6 +47,8 @@ class Change(NamedTuple):
     sites: dict[int, Site]
     widths: dict[int, int]
     """The head size of each layer that attends."""
+    windows: dict[int, int | None]
+    """Its sliding window, if it has one."""
 
 
 def extend(model: Model, length: int, scaling: str | Scaling | Method | None = None) -> Model:
@@ -68,6 +70,7 @@ def restore(model: Model) -> Model:
     with _changing:
         for module in whole_model(model).modules():
             if (seam := Seam.on(module)) is not None:
+                batching.retire_managers(whole_model(model))
                 with seam.gate.change():
                     _undo(seam, module)
                     seam.remove()
@@ -81,6 +84,8 @@ def change(model: Any, **asked: Any) -> Seam:
         seam = Seam.on(parts.decoder)
         old = seam.change if seam else None
         wanted = replace(old.wanted if old else Wanted(), **asked)
+        if old is None or old.wanted != wanted:
+            batching.retire_managers(parts.model)
         if seam is None:
             survey, choice, extension = _rehearse(parts, parts.twin, wanted)
             seam = Seam(parts)
@@ -137,19 +142,19 @@ def _install(seam: Seam, wrapper: Any, survey: Survey, wanted: Wanted, choice: A
     (model, decoder, rotary), edits = survey.parts, Edits()
     stock_config, routed = decoder.config.to_dict(), bool(extension.layers or wanted.sinks)
     widths = {index: seen.k.shape[-1] for index, seen in survey.seen.items()}
+    windows = {index: seen.window for index, seen in survey.seen.items()}
     try:
         seam.extension = extension
         _edit_layers(edits, survey.parts, survey, wanted, extension)
         if wanted.length or wanted.sinks:
             edits.own_configs(model, rotary)
             _keep_cache_in_generate(model, edits, extension)
+            if hasattr(type(model), "init_continuous_batching"):
+                edits.set_method(model, "init_continuous_batching", batching.init_manager, seam)
         if wanted.length:
-            saving.describe(wrapper, survey, extension, edits)
-            for module in wrapper.modules():
-                # A SentenceTransformer cuts its input there.
-                if isinstance(getattr(type(module), "max_seq_length", None), property):
-                    edits.set(module, "max_seq_length", wanted.length)
-        seam.routed, seam.change = routed, Change(wanted, choice, stock_config, edits, survey.sites, widths)
+            saving.describe(survey, extension, choice, edits)
+            saving.lengthen_wrappers(wrapper, wanted.length, edits)
+        seam.routed, seam.change = routed, Change(wanted, choice, stock_config, edits, survey.sites, widths, windows)
         if routed:
             route(decoder.config)
     except BaseException:

@@ -1,30 +1,58 @@
-"""Keeping an extended model's config true, or else keeping it from being saved."""
+"""Keeping an extended model's config true, and saving it: as a stock config, or unextended and with a record.
+
+transformers' methods for this are wrapped on their classes. A config cannot hold a method of its own, as
+all its attributes are written out, and a model that is no longer extended must still take an old record away.
+"""
 
 import copy
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-from transformers import PreTrainedModel
+import torch
+from huggingface_hub import CommitInfo, HfApi
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ropewalk.errors import RopeError
 from ropewalk.hf.edits import Edits
 from ropewalk.hf.extension import Extension
 from ropewalk.hf.probe import Survey
 from ropewalk.hf.rotary import rotations, tables_agree
+from ropewalk.hf.seam import Seam
+from ropewalk.hooks.peft import being_saved, record_on
+from ropewalk.hooks.wrapping import wrap
+from ropewalk.readers.sources import read_json
+from ropewalk.writers import files, folder
 from ropewalk.writers.config import LONGEST, changed_keys
+from ropewalk.writers.record import FILE_NAME, Record
+
+NOTE = "_context_extension"
+"""The key of a loaded config whose length holds only with ropewalk. It has what saving needs, as JSON text."""
 
 
-def describe(wrapper: Any, survey: Survey, extension: Extension, edits: Edits) -> None:
-    """Write the new length into the model's config, and a static scaling if transformers would load it the same."""
+def describe(survey: Survey, extension: Extension, choice: Any, edits: Edits) -> None:
+    """Write the new length into the model's config, with a static scaling if transformers would load it the same."""
     model, decoder, _ = survey.parts
     assert extension.length is not None
+    if NOTE in vars(decoder.config):
+        raise RopeError(
+            "this model was built from an extended model's config, which does not have the trained length: "
+            "build it from the config that `restore` gives back"
+        )
     try:
         changes = _config_changes(survey, extension, extension.length)
-    except RopeError as reason:
-        changes = {LONGEST: max(extension.length, getattr(decoder.config, LONGEST))}
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                edits.set(module, "save_pretrained", partial(_refuse, str(reason)))
+    except RopeError:
+        note = {"declared_length": getattr(decoder.config, LONGEST)}
+        try:
+            note["record"] = json.loads(Record.of(decoder.config.to_dict(), extension.length, choice).to_json())
+        except RopeError as reason:
+            note["obstacle"] = str(reason)
+        changes = {LONGEST: max(extension.length, note["declared_length"]), NOTE: json.dumps(note)}
     for config in {id(c): c for c in (decoder.config, model.config.get_text_config(decoder=True))}.values():
         for key, value in changes.items():
             edits.set(config, config.attribute_map.get(key, key), copy.deepcopy(value))
@@ -32,9 +60,11 @@ def describe(wrapper: Any, survey: Survey, extension: Extension, edits: Edits) -
 
 def _config_changes(survey: Survey, extension: Extension, length: int) -> dict[str, Any]:
     if extension.layers:
-        raise RopeError('no stock config expresses a dynamic method, as it does a static one such as scaling="yarn"')
+        raise RopeError("no stock config expresses a dynamic method")
     config = survey.parts.decoder.config
     if extension.ropes is None or extension.rotations is None:
+        if extension.ropes is not None and length > getattr(config, LONGEST):
+            raise RopeError("the model's own scaling would follow the new length")
         return {LONGEST: max(length, getattr(config, LONGEST))}
     changes = changed_keys(config.to_dict(), extension.ropes, length)
     try:
@@ -47,8 +77,111 @@ def _config_changes(survey: Survey, extension: Extension, length: int) -> dict[s
     return changes
 
 
-def _refuse(reason: str, *args: Any, **kwargs: Any) -> NoReturn:
-    raise RopeError(
-        f"this extended model cannot be saved: {reason}. "
-        "To keep its weights, call restore(model), save, and extend again after loading"
-    )
+def lengthen_wrappers(wrapper: Any, length: int, edits: Edits) -> None:
+    """A SentenceTransformer and its first module cut their input at `max_seq_length`."""
+    cutting = [m for m in wrapper.modules() if isinstance(getattr(type(m), "max_seq_length", None), property)]
+    for module in cutting:
+        if hasattr(type(module), "save") and not any(inner in cutting for inner in list(module.modules())[1:]):
+            edits.set_method(module, "save", _save_wrapper, module.max_seq_length)
+    for module in cutting:
+        edits.set(module, "max_seq_length", length)
+
+
+def _save_wrapper(before: int | None, module: Any, /, output_path: Any, *args: Any, **options: Any) -> None:
+    """Beside a record, the tokenizer's limit is that of the unextended model."""
+    type(module).save(module, output_path, *args, **options)
+    if before is None or not Path(output_path, FILE_NAME).exists():
+        return
+    for name, key in (("tokenizer_config.json", "model_max_length"), ("sentence_bert_config.json", "max_seq_length")):
+        if (path := Path(output_path, name)).exists() and ((settings := read_json(path)).get(key) or 0) > before:
+            with files.replacing(path) as scratch:
+                folder.write_json(scratch, settings | {key: before})
+
+
+def _noted(config: Any) -> list[Any]:
+    """`config` and the configs inside it, as far as they have a note."""
+    inner = [found for value in vars(config).values() if isinstance(value, PreTrainedConfig) for found in _noted(value)]
+    return [config, *inner] if NOTE in vars(config) else inner
+
+
+def _save_config(save: Any, config: Any, save_directory: Any, push_to_hub: bool = False, **options: Any) -> Any:
+    if not _noted(config):
+        return save(config, save_directory, push_to_hub, **options)
+    if push_to_hub:
+        raise RopeError(f"this would upload the config without its {FILE_NAME}: use push_to_hub() instead")
+    stock = copy.deepcopy(config)  # the model may be running
+    for part in _noted(stock):
+        note = json.loads(vars(part).pop(NOTE))
+        setattr(part, LONGEST, note["declared_length"])
+    if "obstacle" in note:
+        raise RopeError(f"this extended model cannot be saved: {note['obstacle']}")
+    Path(save_directory).parent.mkdir(parents=True, exist_ok=True)
+    with files.filling(Path(save_directory)) as scratch:
+        save(stock, scratch, **options)
+        folder.write_json(scratch / FILE_NAME, note["record"])
+    return None
+
+
+def _save_model(save: Any, model: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
+    return save_model(save, model, save_directory, args, options, getattr(model, "_hf_peft_config_loaded", False))
+
+
+def save_model(save: Any, model: Any, directory: Any, args: Any, options: dict[str, Any], adapter: bool) -> Any:
+    """Run transformers' or PEFT's `save_pretrained`, which writes either a whole model or its adapters."""
+    seam = next(filter(None, map(Seam.on, model.modules())), None)
+    with ExitStack() as stack:
+        if seam is not None:
+            stack.enter_context(seam.gate.call())  # calls go on, and `extend` and `restore` wait
+        extended = seam is not None and seam.change is not None and seam.change.wanted.length is not None
+        stack.callback(being_saved.reset, being_saved.set(partial(_adapter_record, model, seam if extended else None)))
+        # Other processes and uploads use the folder by its name, and may be asked for by position.
+        shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        writes = options.get("is_main_process", args[0] if args and not adapter else True)
+        if extended and writes and not (shared or args or options.get("push_to_hub")):
+            return save(model, str(stack.enter_context(_staging(Path(directory), options.get("variant")))), **options)
+        result = save(model, directory, *args, **options)
+        if writes and not adapter and not _noted(model.config) and Path(directory, FILE_NAME).is_file():
+            Path(directory, FILE_NAME).unlink(missing_ok=True)
+        return result
+
+
+def _adapter_record(model: Any, seam: Any, config: Any) -> Record | None:
+    """An adapter has no config for the model, so a static method needs a record too. None if nothing was changed."""
+    if seam is None:  # an adapter still names the unextended base after it was loaded onto a static copy
+        own: Record | None = record_on(config)
+        return own if own and own.is_expressed_by(model.config.to_dict()) else None
+    change, extension = seam.change, seam.extension
+    if not (extension.layers or extension.rescaled):
+        return None
+    return Record.of(change.stock_config, change.wanted.length, change.choice)
+
+
+def _push_model(push: Any, model: Any, /, *args: Any, **options: Any) -> Any:
+    """An upload only adds files, so the record of an earlier model would stay in force."""
+    commit = push(model, *args, **options)
+    if isinstance(commit, CommitInfo) and not _noted(model.config) and not hasattr(model, "peft_config"):
+        hub, repo = HfApi(token=options.get("token")), commit.repo_url.repo_id
+        revision = commit.pr_revision or options.get("revision")
+        if hub.file_exists(repo, FILE_NAME, revision=revision):
+            hub.delete_file(FILE_NAME, repo, revision=revision)
+    return commit
+
+
+@contextmanager
+def _staging(target: Path, variant: str | None) -> Iterator[Path]:
+    """A scratch folder, so that a failed save never leaves one model's config or record with another's weights."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    stale: list[str] = []
+    with files.filling(target, stale) as scratch:
+        if (target / "README.md").is_file():  # PEFT adds to the model card
+            shutil.copyfile(target / "README.md", scratch / "README.md")
+        yield scratch
+        if (scratch / folder.CONFIG).exists():
+            tag = re.escape(f".{variant}" if variant else "")
+            weights = re.compile(rf"model{tag}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json")
+            stale += [FILE_NAME, *(path.name for path in target.glob("model*") if weights.fullmatch(path.name))]
+
+
+wrap(PreTrainedConfig, "save_pretrained", _save_config)
+wrap(PreTrainedModel, "save_pretrained", _save_model)
+wrap(PreTrainedModel, "push_to_hub", _push_model)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ropewalk.errors import RopeError
 from ropewalk.hf import caches
 from ropewalk.hf.attention import implementation, route
+from ropewalk.hf.batching import PagedCall
 from ropewalk.hf.caches import CACHE
 from ropewalk.hf.calls import Call, current
 from ropewalk.hf.edits import Edits, forward_name, own_forward
@@ -34,6 +35,7 @@ class Gate:
         self._condition = threading.Condition()
         self._callers: list[int] = []
         self._closed = False
+        self._changing = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gate, ()
@@ -53,18 +55,19 @@ class Gate:
 
     @contextmanager
     def change(self) -> Iterator[None]:
-        """Hold new calls back, and wait for those that are running. Changes must not overlap."""
+        """Hold new calls and changes back, and wait for those that are running."""
         if threading.get_ident() in self._callers:
             raise RopeError("a model cannot be changed from inside its own forward pass")
-        try:
-            with self._condition:
-                self._closed = True
-                self._condition.wait_for(lambda: not self._callers)
-            yield
-        finally:
-            with self._condition:
-                self._closed = False
-                self._condition.notify_all()
+        with self._changing:
+            try:
+                with self._condition:
+                    self._closed = True
+                    self._condition.wait_for(lambda: not self._callers)
+                yield
+            finally:
+                with self._condition:
+                    self._closed = False
+                    self._condition.notify_all()
 
 
 class Seam:
@@ -110,6 +113,11 @@ class Seam:
         inputs = dict(zip(self.names, args, strict=False)) | kwargs
         cache = inputs.get(CACHE) if inputs.get(CACHE) is not None else inputs.get("past_key_values")
         run = self.inner or partial(type(decoder).forward, decoder)
+        if "write_index" in kwargs:
+            whole = torch.compiler.is_compiling() and not self.routed
+            return run(*args, **kwargs) if whole else self._run_paged(decoder, run, args, kwargs)
+        if not hasattr(cache, "get_seq_length"):  # continuous batching measures the keys with a stand-in
+            cache = None
         if torch.compiler.is_compiling() and not self.routed:
             return self._run_static(run, args, kwargs, cache)
         return self._run_guarded(decoder, run, args, kwargs, inputs | {CACHE: cache})
@@ -146,6 +154,20 @@ class Seam:
             if (cache := caches.cache_in(output) if cache is None else cache) is not None and call.extension.length:
                 call.stamp(cache)
             return output
+
+    @uncompiled("continuous batching under this method reads the lengths of its requests on the host")
+    def _run_paged(self, decoder: Any, run: Any, args: Any, kwargs: Any) -> Any:
+        """A step of continuous batching."""
+        with self.gate.call():
+            if self.extension is None or not self.routed:
+                return run(*args, **kwargs)
+            route(decoder.config)
+            call = PagedCall(self.extension, kwargs, implementation(decoder.config), self.change.windows)
+            outer, current.call = current.call, call
+            try:
+                return run(*args, **kwargs)
+            finally:
+                current.call = outer
 
     def _run_static(self, run: Any, args: Any, kwargs: Any, cache: Any) -> Any:
         """A call in which only the tables differ. It compiles whole."""

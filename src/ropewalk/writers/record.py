@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,10 @@ _SCALINGS: tuple[type, ...] = (
     schemes.Llama3,
     schemes.LongRoPE,
     schemes.NTK,
+    schemes.PerAxis,
     schemes.PerPair,
     schemes.Proportional,
+    schemes.RIFLEx,
     schemes.YaRN,
 )
 """The dataclasses that `Record.scaling` may be, besides registered schemes."""
@@ -88,9 +90,20 @@ class Record:
         """Raise `RopeError` unless `config` describes the unextended model that this record was made for."""
         if misfit := self._misfit(Record.of(config, self.length, self.scaling)):
             raise RopeError(
-                f"{FILE_NAME} does not fit this model: it was made for {misfit}. "
-                "Use the model that it was saved with, or delete it and extend again"
+                f"the saved extension does not fit this model: it was made for {misfit}. "
+                f"Use the model that it was saved with, or delete a {FILE_NAME} that another model left behind"
             )
+
+    def is_expressed_by(self, config: Mapping[str, Any]) -> bool:
+        """Whether `config` has this extension as a static scaling of its own."""
+        native = native_context(config)
+        if isinstance(self.scaling, NearFar) or self.scaling == "nearfar" or native.trained_length < self.length:
+            return False
+        steps = replace(native, layers=self.layers, declared_length=self.trained_length).steps(
+            self.length, self.scaling
+        )
+        extended = replace(self, trained_length=native.trained_length, layers=steps[0].layers)
+        return len(steps) == 1 and not extended._misfit(Record.of(config, self.length, self.scaling))
 
     def _misfit(self, model: "Record") -> str | None:
         if self.model_type != model.model_type:
@@ -131,8 +144,12 @@ class Record:
             path /= FILE_NAME
             if not os.path.lexists(path):
                 return None
-        content = sources.as_mapping(sources.read_json(path))
-        version = content.get("version")
+        return cls.parse(sources.read_json(path), path)
+
+    @staticmethod
+    def parse(content: Mapping[str, Any], path: str | os.PathLike[str]) -> "Record":
+        """The record in a JSON object, which came from the file `path`."""
+        version = sources.as_mapping(content).get("version")
         if type(version) is int and version > VERSION:
             raise RopeError(f"{path} has version {version}, and this ropewalk reads up to {VERSION}: upgrade ropewalk")
         try:

@@ -1,0 +1,32 @@
+"""`ropewalk serve` and `ropewalk lm-eval`: other programs, run so that the models they load keep their extensions."""
+
+import sys
+
+import typer
+
+from ropewalk.extras import require
+
+
+def serve(context: typer.Context) -> None:
+    """Run `transformers serve`, with all its options, and with each model's saved extension in force."""
+    require("serve", "torch", "transformers", "accelerate", "fastapi", "uvicorn", "openai")
+    from transformers.cli.serve import Serve
+
+    from ropewalk.hf import server
+
+    server.prepare()
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command()(Serve)
+    app(context.args, prog_name="ropewalk serve")
+
+
+def lm_eval(context: typer.Context) -> None:
+    """Run lm-evaluation-harness, with all its options, and with the saved extension of an hf model in force."""
+    require("lm-eval", "torch", "transformers", "accelerate", "lm_eval")
+    from lm_eval.__main__ import cli_evaluate  # type: ignore[import-untyped]
+
+    from ropewalk.hf.loading import follow_records
+
+    follow_records()
+    sys.argv = ["lm-eval", *context.args]
+    cli_evaluate()

@@ -1,0 +1,132 @@
+"""Keeping an extension with a PEFT adapter.
+
+The record lies inside adapter_config.json, so it goes wherever the adapter goes. PEFT skips keys that it does not know,
+but not an unknown `peft_type`. So that holds a sentence, which is the error of any loader without these hooks.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ropewalk.errors import RopeError
+from ropewalk.hooks.wrapping import wrap
+
+ADAPTER_CONFIG = "adapter_config.json"
+KEY = "ropewalk"
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
+_REFUSAL = "{} on an extended context: load it with ropewalk.from_pretrained, or import ropewalk before PEFT loads it"
+
+being_saved: ContextVar[Callable[[Any], Any]] = ContextVar("being_saved")
+"""While a model is saved, what gives the record for each adapter's config. PEFT writes those without the model."""
+
+
+def record_on(config: Any) -> Any:
+    """The record that a PEFT config was loaded with, or None."""
+    return getattr(config, KEY, None)
+
+
+def _read_config(read: Any, cls: Any, path_json_file: Any, **options: Any) -> Any:
+    content = read(cls, path_json_file, **options)
+    if KEY in content:
+        from ropewalk.writers.record import Record
+
+        entry = content[KEY]
+        if not (isinstance(entry, dict) and isinstance(entry.get("peft_type"), str)):
+            raise RopeError(f"{path_json_file} is damaged ({KEY!r} has no peft_type): restore it")
+        content["peft_type"] = entry.pop("peft_type")
+        content[KEY] = Record.parse(entry, path_json_file)
+    return content
+
+
+def _build_config(build: Any, cls: Any, /, **fields: Any) -> Any:
+    record = fields.pop(KEY, None)
+    config = build(cls, **fields)
+    if record is not None:
+        setattr(config, KEY, record)
+    return config
+
+
+def _save_config(save: Any, config: Any, save_directory: Any, **options: Any) -> Any:
+    if (record := being_saved.get(record_on)(config)) is None:
+        return save(config, save_directory, **options)
+    from ropewalk.writers import files, folder
+
+    Path(save_directory).mkdir(parents=True, exist_ok=True)
+    with files.replacing(Path(save_directory, ADAPTER_CONFIG)) as scratch:
+        save(config, str(scratch.parent), **options)
+        content = json.loads(scratch.read_text(encoding="utf-8"))
+        entry = {"peft_type": content["peft_type"], **json.loads(record.to_json())}
+        folder.write_json(scratch, content | {"peft_type": _REFUSAL.format(content["peft_type"]), KEY: entry})
+    return None
+
+
+def _save_model(save: Any, model: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
+    if "ropewalk.hf" not in sys.modules:  # then no model is extended
+        return save(model, save_directory, *args, **options)
+    from ropewalk.hf.saving import save_model
+
+    return save_model(save, model, save_directory, args, options, adapter=True)
+
+
+def _put_in_force(model: Any, config: Any, name: str) -> None:
+    if (record := record_on(config)) is not None:
+        from ropewalk.hf.loading import put_in_force
+
+        others = getattr(model, "peft_config", {}).items()
+        put_in_force(model, record, [other for other, own in others if other != name and record_on(own) != record])
+
+
+def _inject(inject: Any, tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
+    try:
+        _put_in_force(model, tuner.peft_config[adapter_name], adapter_name)
+    except RopeError:
+        del tuner.peft_config[adapter_name]  # the model may share this dict
+        raise
+    return inject(tuner, model, adapter_name, *args, **options)
+
+
+def _load(load: Any, model: Any, model_id: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
+    """Into an adapter that exists, as when Trainer resumes, PEFT loads the weights and never reads the config."""
+    from huggingface_hub import hf_hub_download
+
+    hub = {name: options[name] for name in HUB_OPTIONS if options.get(name)}
+    path, content = Path(model_id, hub.get("subfolder", ""), ADAPTER_CONFIG), {}
+    with suppress(OSError, ValueError):  # PEFT can do without the file, or else says what is wrong
+        path = path if Path(model_id).is_dir() else Path(hf_hub_download(str(model_id), ADAPTER_CONFIG, **hub))
+        content = json.loads(path.read_bytes())
+    if KEY in content:
+        _put_in_force(model, import_module("peft").PeftConfig.from_pretrained(str(path.parent)), adapter_name)
+    return load(model, model_id, adapter_name, *args, **options)
+
+
+def _check_hotswap(check: Any, config0: Any, config1: Any) -> Any:
+    if record_on(config1) not in (None, record_on(config0)):
+        raise RopeError(
+            "this adapter was trained with another extension than the one it would replace was loaded with: "
+            "load it with ropewalk.from_pretrained"
+        )
+    return check(config0, config1)
+
+
+def install() -> None:
+    """Call this once PEFT is imported."""
+    for module, owner, name, around in (
+        ("config", "PeftConfigMixin", "save_pretrained", _save_config),
+        ("peft_model", "PeftModel", "save_pretrained", _save_model),
+        ("peft_model", "PeftModel", "load_adapter", _load),
+        ("tuners.tuners_utils", "BaseTuner", "inject_adapter", _inject),
+        ("utils.hotswap", "", "check_hotswap_configs_compatible", _check_hotswap),
+        ("config", "PeftConfigMixin", "from_peft_type", _build_config),
+        ("config", "PeftConfigMixin", "from_json_file", _read_config),
+    ):
+        try:
+            found = import_module(f"peft.{module}")
+            wrap(getattr(found, owner) if owner else found, name, around)
+        except (ImportError, AttributeError, KeyError):
+            return  # A PEFT that lacks one of these still imports. Without the last, it refuses extended adapters.
