@@ -1,6 +1,5 @@
 """transformers' continuous batching under a method. Each step packs the tokens of many requests into one row."""
 
-from functools import cache
 from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -16,10 +15,9 @@ from ropewalk.hf.attention import implementation, route
 from ropewalk.hf.caches import CACHE
 from ropewalk.hf.calls import Call, require_known
 from ropewalk.hf.edits import Bound
-from ropewalk.hf.extension import Extension, Layer
+from ropewalk.hf.extension import Extension, Layer, unturned
 from ropewalk.hf.parts import locate
 from ropewalk.hf.rotary import require_within
-from ropewalk.rope import Rope
 
 _managers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 """A weak reference to the model of each manager that was made under its present extension."""
@@ -86,12 +84,6 @@ def _add_request(
     return type(manager).add_request(manager, input_ids, request_id, max_new_tokens, *args, **options)
 
 
-@cache
-def _plain_layer(head_dim: int) -> Layer:
-    """Its rope turns nothing, but tells the decoding kernel the size of a head."""
-    return Layer(PLAIN, Rope(head_dim, rotary_dim=2), None)
-
-
 class PagedCall(Call):
     """One step. A layer's keys are those of each request in turn, gathered from the paged cache."""
 
@@ -121,7 +113,7 @@ class PagedCall(Call):
         if CACHE != "cache":  # these releases leave the cache to the attention function
             k, v = options["cache"].update(k, v, index, options["read_index"], options["write_index"])
             k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
-        layer = self.layers.get(index) or _plain_layer(q.shape[3])
+        layer = self.layers.get(index) or Layer(PLAIN, unturned(q.shape[3]), None)
         rule = layer.method, layer.rope, self._softmax(q, layer, options)
         out = q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
         has_kernel = attention.can_decode(rule[2], q[:, :, :1], k, v)
