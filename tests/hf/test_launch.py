@@ -12,7 +12,7 @@ import urllib.request
 
 import pytest
 import torch
-from hf.common import logits
+from hf.common import close, logits
 from hf.tiny import TRAINED, build, tokens
 from hf.words import text, word_tokenizer
 
@@ -88,3 +88,11 @@ def test_the_harness_scores_the_whole_length(folder, tmp_path, monkeypatch):
     (samples,) = tmp_path.glob("out/*/samples_*.jsonl")
     expected = torch.log_softmax(logits(model, IDS)[0, 69:-1], -1).gather(1, IDS[0, 70:, None]).sum()
     assert json.loads(samples.read_text())["perplexity"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_eval_loads_the_saved_extension(folder):
+    from ropewalk.evaluation.loading import Checkpoint
+
+    checkpoint = Checkpoint.find(folder)
+    assert checkpoint.trained_length == TRAINED
+    close(logits(checkpoint.load_model(), IDS), logits(rw.extend(build(), 96), IDS))
