@@ -67,7 +67,9 @@ def context(runs, plot):
                 fit = ""
                 if length == 4 * trained:
                     text = trial.text[:length]
-                    fit = f"{runs.get('perplexity', name, length, method, lambda m, t=text: perplexity(losses(m, t))):.1f}"
+                    fit = round(
+                        runs.get("perplexity", name, length, method, lambda m, t=text: perplexity(losses(m, t))), 1
+                    )
                 cells = [name.partition("/")[2], length, method, *(f"{score:.0f}" for score in scores), fit]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
     if plot:

@@ -31,7 +31,7 @@ def test_the_public_names():
         "attend attention_inputs axial check extend load load_layers mrope packed_positions patch permute_weights"
     )
     assert sorted(rw.__all__) == sorted(
-        f"{values} {schemes} {functions} register restore rotate grid_positions mrope_positions".split()
+        f"{values} {schemes} {functions} register restore rotate grid_positions mrope_positions from_pretrained".split()
     )
     assert all(getattr(rw, name).__doc__ for name in rw.__all__)
 

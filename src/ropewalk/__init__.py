@@ -4,6 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ropewalk import hooks as hooks  # PEFT and Trainer then keep a saved extension
 from ropewalk.attention import NearFar, attend
 from ropewalk.axes import axial, mrope
 from ropewalk.batch import RopeBatch
@@ -35,7 +36,7 @@ from ropewalk.weights import permute_weights
 if TYPE_CHECKING:
     from ropewalk.checking import check
     from ropewalk.extension import extend, restore
-    from ropewalk.hf import SinkCache, patch
+    from ropewalk.hf import SinkCache, from_pretrained, patch
     from ropewalk.readers import load, load_layers
 
 __version__ = "0.1.0"
@@ -65,6 +66,7 @@ __all__ = [
     "axial",
     "check",
     "extend",
+    "from_pretrained",
     "grid_positions",
     "load",
     "load_layers",
@@ -84,6 +86,7 @@ _LAZY = {
     "load": "readers",
     "load_layers": "readers",
     "extend": "extension",
+    "from_pretrained": "hf",
     "patch": "hf",
     "restore": "extension",
     "SinkCache": "hf",

@@ -75,20 +75,16 @@ class Native:
         ranges = [round(s.factor * s.original_length) for s in schemes if isinstance(s, YaRN) and s.original_length]
         return max([self.declared_length, *ranges])
 
-    def steps(self, length: int, scaling: str | Scaling | None) -> list[Step]:
-        """The steps that take the model to `length` tokens: one for a static method.
-
-        `scaling` is a name in `SCHEMES`, a scheme, or None for the model's own dynamic scheme or else "stepwise".
-        """
+    def steps(self, length: int, scaling: str | Scaling) -> list[Step]:
+        """The steps that take the model to `length` tokens, by a scheme or its name: one if it is static."""
         if length > MAX_LENGTH:
             raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}")
         trained, ropes = self.trained_length, dict.fromkeys(rope for rope in self.layers if rope is not None)
-        own = next((rope.scaling for rope in ropes if rope.depends_on_length and not _switches(rope.scaling)), None)
-        scheme = _choose(own if scaling is None else scaling, trained, length)
-        if scaling in (None, "stepwise") and isinstance(scheme, DynamicYaRN) and all(map(_ends_ramp_early, ropes)):
+        scheme = _choose(scaling, trained, length)
+        if scaling == "stepwise" and isinstance(scheme, DynamicYaRN) and all(map(_ends_ramp_early, ropes)):
             scheme = replace(scheme, beta_slow=2)
         start = getattr(scheme, "original_length", None) or trained
-        fixed = {rope: rope.at_length(length if _switches(rope.scaling) else 0) for rope in ropes}
+        fixed = {rope: rope.at_length(length if _is_longrope(rope.scaling) else 0) for rope in ropes}
         steps: list[Step] = []
         for end in _step_ends(start, length) if scheme and scheme.depends_on_length else [length]:
             added = scheme.at_length(end) if scheme else None
@@ -100,28 +96,28 @@ class Native:
         return steps
 
 
-def _switches(scheme: Scaling | None) -> bool:
+def _is_longrope(scheme: Scaling | None) -> bool:
     """LongRoPE was trained with each list of factors alone, so it is fixed for the whole length and never stepped."""
     return isinstance(scheme, LongRoPE)
 
 
 def _ends_ramp_early(rope: Rope) -> bool:
-    """Whether the default interpolates in full the pairs that turn less than twice, rather than once, in training.
+    """Whether "stepwise" interpolates in full the pairs that turn less than twice, rather than once, in training.
 
-    That wins back the retrieval that stepping costs (docs/extension.md). With less than one pair to an octave it
+    That wins back the retrieval that stepping costs. With less than one pair to an octave it
     would move the ramp's end too far, and a model that was trained with YaRN keeps its own ramp.
     """
     return rope.base ** (2 / rope.rotary_dim) <= 2 and not isinstance(rope.scaling, YaRN)
 
 
-def _choose(scaling: str | Scaling | None, trained: int, length: int) -> Scaling | None:
+def _choose(scaling: str | Scaling, trained: int, length: int) -> Scaling | None:
     if isinstance(scaling, Scaling):
-        return scaling.at_length(length) if _switches(scaling) else scaling
-    if not isinstance(scaling, str | None):
+        return scaling.at_length(length) if _is_longrope(scaling) else scaling
+    if not isinstance(scaling, str):
         raise TypeError(f"scaling must be a method's name or a scheme such as YaRN(...), got {type(scaling).__name__}")
-    if scaling is not None and scaling not in SCHEMES:
+    if scaling not in SCHEMES:
         raise RopeError(f"unknown method {scaling!r}: choose one of {', '.join(METHODS)}, or pass a scheme")
-    return SCHEMES[scaling or "stepwise"](length / trained, trained) if length > trained else None
+    return SCHEMES[scaling](length / trained, trained) if length > trained else None
 
 
 def _step_ends(start: int, length: int) -> list[int]:

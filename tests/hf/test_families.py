@@ -21,7 +21,7 @@ def gradient(model, ids):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family(family):
+def test_family(family, tmp_path):
     model, ids = build(family), tokens(41, rows=2)
     stock, stock_gradient, before = logits(model, ids), gradient(model, ids), snapshot(model)
     short = logits(model, ids[:, :TRAINED])
@@ -44,8 +44,8 @@ def test_family(family):
     static = logits(rw.extend(model, 64, "yarn"), ids)
     differs(static[:, :TRAINED], stock[:, :TRAINED])
     if family in NO_STOCK_YARN:
-        with pytest.raises(rw.RopeError, match="cannot be saved"):
-            model.save_pretrained("unused")
+        rw.extend(build(family), 64, "yarn").save_pretrained(tmp_path)
+        close(logits(rw.from_pretrained(tmp_path), ids), static)
     else:
         torch.manual_seed(0)
         close(logits(type(model)(type(model.config).from_dict(model.config.to_dict())).eval(), ids), static)

@@ -31,7 +31,7 @@ def attend(
 
 
 def _plain(value: Any) -> Any:
-    """A value as tuples, with each dataclass a list of its name and its fields. Reading them guards the graph on them."""
+    """A value with each dataclass as a list of its name and its fields. Reading them guards the graph on them."""
     if is_dataclass(value):
         named = [(field.name, _plain(getattr(value, field.name))) for field in fields(value) if field.init]
         return [f"{type(value).__module__}.{type(value).__name__}", *named]

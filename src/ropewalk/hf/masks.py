@@ -47,7 +47,10 @@ class Mask:
 
     def rows(self, start: int, stop: int) -> Tensor:
         """`[B, 1, stop - start, keys]`: which keys these queries see."""
-        arguments = self.arguments | {"q_length": stop - start, "q_offset": self.arguments["q_offset"] + start}
+        arguments: dict[str, Any] = self.arguments | {
+            "q_length": stop - start,
+            "q_offset": self.arguments["q_offset"] + start,
+        }
         arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return cast(Tensor, sdpa_mask(**arguments))
 

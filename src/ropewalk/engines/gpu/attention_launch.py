@@ -84,7 +84,8 @@ def _decoders(
     tile = min(_lanes(budget // (_row_lanes(geometry, value_dim) * dtype.itemsize) // 2 + 1), 128)
     spec = _spec(
         geometry, heads, groups, value_dim, members=_lanes(heads // groups), tile=tile, ranges=ranges, capped=capped,
-        sinks=sinks, padded=columns[0] is not None, lengths=columns[1] is not None, align=align, split_lanes=split_lanes,
+        sinks=sinks, padded=columns[0] is not None, lengths=columns[1] is not None, align=align,
+        split_lanes=split_lanes,
     )  # fmt: skip
     attend = Launcher(decoding.attend, num_warps=DECODE_WARPS, num_stages=DECODE_STAGES)
     return spec, attend, Launcher(decoding.merge, num_warps=4)
