@@ -61,7 +61,8 @@ def context(runs, plot):
         trained = AutoConfig.from_pretrained(name).max_position_embeddings
         trial = Trial.of(AutoTokenizer.from_pretrained(name), runs.text, 8 * trained, trained, documents=2)
         for length, documents in trial.documents.items():
-            for method in ("nearfar", "stepwise", "yarn") if length > trained else ("none",):
+            static = ["yarn"] if length == 4 * trained else []
+            for method in ["nearfar", "stepwise", *static] if length > trained else ["none"]:
                 scores = runs.get("tasks", name, length, method, partial(task_scores, documents))
                 curves.setdefault(name, {}).setdefault(method, {})[length] = scores[0]
                 fit = ""
@@ -77,7 +78,7 @@ def context(runs, plot):
 
 
 def draw(path, curves):
-    labels = {"nearfar": "near-far (the default)", "stepwise": "stepwise YaRN", "yarn": "static YaRN"}
+    labels = {"nearfar": "near-far (the default)", "stepwise": "stepwise YaRN"}
     with figure(path, 8, 3.2, force=True) as drawing:
         for axes, (name, methods) in zip(drawing.subplots(1, 2, sharey=True), curves.items(), strict=True):
             for method, label in labels.items():

@@ -51,7 +51,7 @@ class NearFar(Method):
     sinks: int = 4
     sink_distance: int = None  # type: ignore[assignment]
     sharpening: float = 0.6
-    discount: float = 0.5
+    discount: float = 0.375
 
     def __post_init__(self) -> None:
         declare_static(NearFar)
