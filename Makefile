@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.dev
-	for name in rotation variants frameworks serving; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in rotation variants frameworks serving attention attention_frameworks; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Uses $(PYTHON) as it is, since a GPU machine has its own builds of torch and Triton.
 gpu: export PYTHONPATH := src
@@ -24,9 +24,11 @@ gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA or ROCm GPU'"
 	$(PYTHON) -m pytest -q tests/gpu/test_on_device.py tests/gpu/test_launch.py tests/core/test_matrix.py \
 		tests/core/test_bad_calls.py tests/serving/test_attention_inputs.py tests/frameworks/test_torch.py \
+		tests/gpu/test_attention_on_device.py tests/attention/test_attend.py tests/attention/test_torch.py \
 		-k "(triton or gpu) and not mixed_frameworks"
 	$(PYTHON) benchmarks/gpu.py
 	$(PYTHON) benchmarks/serving.py cuda
+	$(PYTHON) benchmarks/attention.py cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

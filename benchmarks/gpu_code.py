@@ -1,4 +1,4 @@
-"""Compile the Triton kernel for a real GPU on a machine without one, and read the result.
+"""Compile the Triton kernels for a real GPU on a machine without one, and read the result.
 
 python benchmarks/gpu_code.py [--json]
 """
@@ -122,6 +122,11 @@ def batched(tokens):
     return lambda: batch(q, q, positions=index.expand(3, -1), which=index, layout="thd")
 
 
+def attention(queries):
+    q, k = (torch.empty(1, heads, tokens, 128, dtype=torch.bfloat16) for heads, tokens in ((32, queries), (8, 4096)))
+    return lambda: rw.attend(rw.Rope(128), q, k, k, rw.NearFar(1024), layout="bhsd")
+
+
 def main():
     everywhere = {
         "4 tokens": plain(4),
@@ -139,6 +144,7 @@ def main():
         "fused, float8": fused(8192, torch.float8_e4m3fn),
     }
     cases = {target: everywhere | (on_sm_90 if target == "sm_90" else {}) for target in TARGETS}
+    cases["sm_90"] |= {"attend, one query": attention(1), "attend, a prompt": attention(4096)}
     reports = {target: {name: report(target, call) for name, call in cases[target].items()} for target in TARGETS}
     if "--json" in sys.argv:
         print(json.dumps(reports))
