@@ -81,7 +81,9 @@ def test_a_sentence_transformer_reads_to_the_new_length(family, tmp_path):
     texts = [" ".join(f"w{token}" for token in ids[0, :count]) for count in (70, 20)]
     cut = model.encode(texts, convert_to_tensor=True)
 
-    whole = rw.patch(rw.extend(model, 80)).encode(texts, convert_to_tensor=True)
+    inner = model[0].auto_model
+    rw.extend(inner, 80), rw.extend(model, 80), rw.patch(inner)
+    whole = model.encode(texts, convert_to_tensor=True)
     assert model.max_seq_length == 80
     close(whole[0], states(rw.extend(build(family), 80), ids)[0].mean(0))
     close(whole[1], cut[1])

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import threading
 import types
 import weakref
@@ -272,3 +274,26 @@ def test_choosing_another_attention_function_keeps_the_extension():
     close(logits(model, IDS), expected)
     assert rw.restore(model).config._attn_implementation == "eager"
     differs(logits(model, IDS), expected)
+
+
+def test_a_pickle_makes_its_masks_from_the_first_call_in_a_new_process(tmp_path):
+    model, mask = rw.extend(build("gemma3"), 64), (torch.arange(40) > 5).long()[None]
+    torch.save((model, IDS, mask, logits(model, IDS, attention_mask=mask)), tmp_path / "model.pt")
+    script = """import sys, torch
+model, ids, mask, expected = torch.load(sys.argv[1], weights_only=False)
+torch.testing.assert_close(model(ids, attention_mask=mask).logits, expected)"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
+
+
+def test_a_patched_model_refuses_the_cache_of_an_extension():
+    model = rw.extend(build(), 64, "yarn")
+    _, cache = chunked(model, IDS, 40)
+    with pytest.raises(rw.RopeError, match="start from an empty cache"):
+        chunked(rw.patch(rw.restore(model)), IDS[:, :1], 1, cache)
+
+
+def test_restore_keeps_a_wrapper_that_came_later():
+    model, calls = rw.extend(build(), 64), []
+    inner = model.forward
+    model.forward = lambda *args, **kwargs: calls.append(1) or inner(*args, **kwargs)
+    assert torch.equal(logits(rw.restore(model), IDS), logits(build(), IDS)) and calls

@@ -370,3 +370,46 @@ def test_the_default_device_is_never_relied_on(model, method):
     with torch.device("meta"):
         got, _ = chunked(rw.extend(stock, 96, method), ids, [39, 1], mask=mask)
     close(got, chunked(model, ids, [39, 1], mask=mask)[0])
+
+
+@pytest.mark.parametrize("scaling", [None, "yarn"])
+@pytest.mark.parametrize("where", ["lm_head", "model.layers.0.mlp"])
+def test_any_failure_in_the_model_is_rolled_back(scaling, where):
+    model, ids = rw.extend(build(), 96, scaling), tokens(60)
+    _, cache = chunked(model, ids[:, :50], 50)
+    with model.get_submodule(where).register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        chunked(model, ids[:, 50:], 10, cache)
+    close(chunked(model, ids[:, 50:], 10, cache)[0], logits(model, ids)[:, 50:])
+
+
+def test_a_prepared_mask_may_not_hide_cached_tokens(model):
+    band = torch.ones(1, 1, 90, 90, dtype=torch.bool).tril().triu(-50)
+    with torch.no_grad():
+        cache = model(tokens(80), attention_mask=band[..., :80, :80])[CACHE]
+    with pytest.raises(rw.RopeError, match="hides cached tokens"):
+        logits(model, tokens(10), attention_mask=band[..., 80:, :], **{CACHE: cache})
+
+
+def test_a_model_whose_layers_all_slide_builds_no_mask_either(monkeypatch):
+    model, ids = build("mistral", sliding_window=12), tokens(200)
+    stock, masks = logits(model, ids), []
+    rw.extend(model, 256).model.layers[0].register_forward_pre_hook(
+        lambda module, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    close(logits(model, ids), stock)
+    assert not torch.is_tensor(masks[0]) and "stock" not in vars(masks[0])
+
+
+@torch.no_grad()
+def test_positions_on_several_axes_follow_the_cache_and_its_rows():
+    decoder, ids = rw.extend(build("qwen2_vl"), 96).get_decoder(), tokens(60, rows=2)
+    positions = torch.arange(60).repeat(3, 2, 1)
+    positions[1:, 0, 5:50] = 5  # a long video, after which the text goes on from its height
+    positions[:, 0, 50:] = torch.arange(6, 16)
+    whole = decoder(ids, position_ids=positions)[0]
+    cache = decoder(ids[:, :55], position_ids=positions[..., :55], use_cache=True)[CACHE]
+    cache.batch_repeat_interleave(2)
+    cache.reorder_cache(torch.tensor([3, 2, 1, 0]))
+    cache = copy.deepcopy(cache)
+    cache.batch_select_indices(torch.tensor([3]))
+    close(decoder(ids[:1, 55:], position_ids=positions[:, :1, 55:], **{CACHE: cache})[0], whole[:1, 55:])

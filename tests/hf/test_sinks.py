@@ -126,3 +126,21 @@ def test_bad_input():
     with pytest.raises(rw.RopeError, match="consecutive positions"):
         logits(model, tokens(4), position_ids=torch.tensor([[0, 1, 0, 1]]), **{CACHE: cache})
     assert cache.get_seq_length() == 0
+
+
+def test_a_cache_of_another_hooked_model_is_refused():
+    first, second = build(), build(**rope(base=100.0))
+    caches = [rw.SinkCache(model, SINKS, WINDOW) for model in (first, second)]
+    with pytest.raises(rw.RopeError, match="made for another model"):
+        chunked(second, tokens(4), 4, caches[0])
+
+
+def test_a_failed_call_is_mended_by_a_reset():
+    model, ids = build(), tokens(30)
+    expected, cache = chunked(model, ids, 10, rw.SinkCache(model, SINKS, WINDOW))
+    with model.lm_head.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        chunked(model, ids, 30, cache)
+    with pytest.raises(rw.RopeError, match="failed midway"):
+        chunked(model, ids, 30, cache)
+    cache.reset()
+    close(chunked(model, ids, 10, cache)[0], expected)

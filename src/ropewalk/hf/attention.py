@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ropewalk.errors import RopeError
@@ -27,12 +28,16 @@ def implementation(config: Any) -> str:
     return str(config._attn_implementation or "eager").removeprefix(PREFIX)
 
 
-def route(config: Any) -> None:
-    """Send a config's attention here. Its user may have chosen another function since the last time."""
-    own = implementation(config)
+def register(own: str) -> None:
+    """Make the routed name of an attention function known in this process."""
     if PREFIX + own not in ALL_ATTENTION_FUNCTIONS:
         AttentionMaskInterface.register(PREFIX + own, partial(_mask, own))
         AttentionInterface.register(PREFIX + own, partial(_attention, own))
+
+
+def route(config: Any) -> None:
+    """Send a config's attention here. Its user may have chosen another function since the last time."""
+    register(own := implementation(config))
     if config._attn_implementation != PREFIX + own:
         config._attn_implementation = PREFIX + own
 
@@ -76,3 +81,8 @@ def stock_attention(own: str, module: Any, q: Tensor, k: Tensor, v: Tensor, mask
         module.config = copy.copy(module.config)
         unroute(module.config)
     return function(module, q, k, v, mask.stock if isinstance(mask, Mask) else mask, **options)
+
+
+# A model that is unpickled has its routed name already, and transformers makes no mask at all for an unknown one.
+for _own in list(ALL_MASK_ATTENTION_FUNCTIONS):
+    register(_own)

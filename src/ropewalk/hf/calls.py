@@ -15,7 +15,7 @@ from ropewalk.attention.blocks import Softmax
 from ropewalk.attention.method import PLAIN, Method
 from ropewalk.errors import RopeError
 from ropewalk.hf import masks, sequences
-from ropewalk.hf.caches import CACHE
+from ropewalk.hf.caches import CACHE, record_positions
 from ropewalk.hf.extension import Extension, Layer, unturned
 from ropewalk.hf.masks import Mask
 from ropewalk.hf.rotary import Layers, require_within
@@ -47,6 +47,8 @@ class Call:
         for mask in self.masks:
             if isinstance(mask, Mask):
                 mask.call = self
+        self.padding = getattr(cache, "ropewalk_padding", self.past) if self.past else 0
+        """The most columns without a token that any row has."""
         self.ropes: Layers | None = None
         """Those of this call, if they follow its length."""
         self.cached_ropes = getattr(cache, "ropewalk_ropes", None)
@@ -77,7 +79,8 @@ class Call:
 
     def stamp(self, cache: Any) -> None:
         """Leave on a cache what later calls need to know of this one."""
-        cache.ropewalk_stamp, cache.ropewalk_positions = self.extension.stamp, self.record
+        cache.ropewalk_stamp, cache.ropewalk_padding = self.extension.stamp, self.padding
+        record_positions(cache, self.record)
         if not self.past:
             cache.ropewalk_ropes = self.ropes
 
@@ -88,11 +91,14 @@ class Call:
         # A multimodal model may put the plain text positions before its three axes.
         positions = given[-3:] if given.ndim == 3 else np.atleast_2d(given)[None]
         positions = np.broadcast_to(positions, (len(positions), rows, self.count))
-        self.long = self.is_long(int(positions.max()))
+        # After a long video, the text may go on from an earlier position.
+        earlier = 0 if self.record is None else int(self.record[..., : self.past].max())
+        self.long = self.is_long(max(int(positions.max()), earlier))
         try:
             if positions.dtype.kind == "f" and (positions % 1).any():
                 raise RopeError("position_ids must be whole numbers past the trained length")
             real = masks.real_columns(self.given, rows, self.past, self.past + self.count)
+            self._count_padding(real)
             self.sequences, self.record = sequences.find_sequences(
                 positions.astype(np.int64), real, self.past, self.record
             )
@@ -105,6 +111,12 @@ class Call:
         if self.long:
             self.check_long()
         return None
+
+    def _count_padding(self, real: Any) -> None:
+        prepared = any(isinstance(mask, Tensor) for mask in self.masks)
+        if prepared and real is not None and (~real[:, : self.past]).sum(axis=1).max() > self.padding:
+            raise RopeError("a prepared attention mask hides cached tokens, which cannot be told from padding")
+        self.padding = 0 if real is None else int((~real).sum(axis=1).max())
 
     def is_long(self, furthest: int) -> bool:
         """Whether the method acts on a call that reaches this position."""

@@ -2,22 +2,24 @@
 
 import inspect
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from transformers import GenerationMixin
 
-from ropewalk.attention.method import Method
+from ropewalk.attention.method import END, Method
 from ropewalk.errors import RopeError, integer
 from ropewalk.hf import batching, fused, planning, saving
 from ropewalk.hf.attention import route, unroute
 from ropewalk.hf.caches import CACHE
-from ropewalk.hf.edits import Edits
+from ropewalk.hf.edits import Edits, Weak, own_forward
 from ropewalk.hf.extension import Extension
 from ropewalk.hf.parts import Parts, locate, whole_model
 from ropewalk.hf.planning import Choice
 from ropewalk.hf.probe import TOKENS, Site, Survey
-from ropewalk.hf.seam import Seam, skip_tables
+from ropewalk.hf.seam import Seam, skip_tables, whole_forward
+from ropewalk.readers.sources import as_mapping
 from ropewalk.scaling import Scaling
 
 Model = TypeVar("Model")
@@ -41,7 +43,7 @@ class Change(NamedTuple):
     wanted: Wanted
     choice: Choice | None
     """The method that `wanted.scaling` stood for."""
-    stock_config: dict[str, Any]
+    stock_config: Mapping[str, Any]
     """Of the decoder."""
     edits: Edits
     sites: dict[int, Site]
@@ -49,6 +51,8 @@ class Change(NamedTuple):
     """The head size of each layer that attends."""
     windows: dict[int, int | None]
     """Its sliding window, if it has one."""
+    wrapper: Weak
+    """The outermost module that was passed, such as a SentenceTransformer."""
 
 
 def extend(model: Model, length: int, scaling: str | Scaling | Method | None = None) -> Model:
@@ -84,7 +88,11 @@ def change(model: Any, **asked: Any) -> Seam:
         seam = Seam.on(parts.decoder)
         old = seam.change if seam else None
         wanted = replace(old.wanted if old else Wanted(), **asked)
-        if old is None or old.wanted != wanted:
+        outer = old.wrapper.get() if old else None
+        if outer is not None and any(module is model for module in outer.modules()):
+            model = outer
+        changing = old is None or old.wanted != wanted or (model is not outer and "length" in asked)
+        if changing:
             batching.retire_managers(parts.model)
         if seam is None:
             survey, choice, extension = _rehearse(parts, parts.twin, wanted)
@@ -95,7 +103,7 @@ def change(model: Any, **asked: Any) -> Seam:
                 except BaseException:
                     seam.remove()
                     raise
-        elif old is None or old.wanted != wanted:
+        elif changing:
             with seam.gate.change():
                 before = seam.extension, seam.routed, seam.change
                 _undo(seam, parts.decoder)
@@ -140,7 +148,7 @@ def _rehearse(parts: Parts, twin: Any, wanted: Wanted) -> tuple[Survey, Choice |
 
 def _install(seam: Seam, wrapper: Any, survey: Survey, wanted: Wanted, choice: Any, extension: Extension) -> None:
     (model, decoder, rotary), edits = survey.parts, Edits()
-    stock_config, routed = decoder.config.to_dict(), bool(extension.layers or wanted.sinks)
+    stock_config, routed = as_mapping(decoder.config), wanted.sinks or extension.unchanged_length < END
     widths = {index: seen.k.shape[-1] for index, seen in survey.seen.items()}
     windows = {index: seen.window for index, seen in survey.seen.items()}
     try:
@@ -149,12 +157,15 @@ def _install(seam: Seam, wrapper: Any, survey: Survey, wanted: Wanted, choice: A
         if wanted.length or wanted.sinks:
             edits.own_configs(model, rotary)
             _keep_cache_in_generate(model, edits, extension)
+            if model is not decoder and extension.causal:
+                edits.set_method(model, "forward", whole_forward, own_forward(model))
             if hasattr(type(model), "init_continuous_batching"):
                 edits.set_method(model, "init_continuous_batching", batching.init_manager, seam)
         if wanted.length:
             saving.describe(survey, extension, choice, edits)
             saving.lengthen_wrappers(wrapper, wanted.length, edits)
-        seam.routed, seam.change = routed, Change(wanted, choice, stock_config, edits, survey.sites, widths, windows)
+        seam.change = Change(wanted, choice, stock_config, edits, survey.sites, widths, windows, Weak(wrapper))
+        seam.routed = routed
         if routed:
             route(decoder.config)
     except BaseException:

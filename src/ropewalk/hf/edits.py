@@ -77,6 +77,12 @@ class Edits:
 
     def undo(self) -> None:
         """Put everything back. A config that its user has changed meanwhile stays, without our changes."""
+        # Other code may have wrapped our `forward` since. Its wrapper stays, and ours inside it has nothing to do.
+        self._log = [
+            (weak, name, held)
+            for weak, name, held in self._log
+            if name != "forward" or (owner := weak.get()) is None or isinstance(own_forward(owner), Bound)
+        ]
         for entry in reversed(live := self._live()):
             _swap(*entry)
         configs = [(owner, held[0]) for owner, name, held in live if name == "config"]

@@ -39,6 +39,8 @@ class Extension:
     causal: bool = True
     trained_length: int = END
     """A rope that depends on length follows each call up to here."""
+    maskless_from: int = END
+    """Calls that reach this far build no mask, even if no layer has a method."""
 
     def __post_init__(self) -> None:
         # Compiled code can only read what is already there.
@@ -47,7 +49,7 @@ class Extension:
     @cached_property
     def unchanged_length(self) -> int:
         """Calls whose positions are all below this run the model's own attention."""
-        return min((layer.method.unchanged_length for layer in self.layers.values()), default=END)
+        return min((layer.method.unchanged_length for layer in self.layers.values()), default=self.maskless_from)
 
     @cached_property
     def rotations(self) -> dict[Kind, Rotation] | None:
@@ -63,7 +65,7 @@ class Extension:
     @cached_property
     def stamp(self) -> Stamp:
         methods = [(index, layer.method) for index, layer in self.layers.items()]
-        return Stamp(_digest(self.rescaled and self.ropes), _digest(methods), self.unchanged_length)
+        return Stamp(_digest(self.rescaled and self.ropes), _digest(methods), self.unchanged_length if methods else END)
 
 
 @lru_cache

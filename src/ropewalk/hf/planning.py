@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ropewalk.attention.method import Method
+from ropewalk.attention.method import END, Method
 from ropewalk.attention.nearfar import NearFar
 from ropewalk.attention.stepwise import Stepwise
 from ropewalk.errors import RopeError
@@ -50,7 +50,7 @@ def plan(survey: Survey, length: int, choice: Choice) -> Extension:
         extension = _under_method(survey, context, length, choice)
     else:
         extension = _in_steps(survey, length, context.steps(length, choice))
-    if extension.layers:
+    if extension.unchanged_length < END:
         require_known(survey.implementation)
     return extension
 
@@ -76,10 +76,11 @@ def _under_method(survey: Survey, context: Native, length: int, method: Method) 
             if own is not None and (window is None or window > method.unchanged_length):
                 rope = placed(own.at_length(trained), site.channels)
                 layers[index] = Layer(method, rope, survey.kind_of(index))
+    maskless_from = method.unchanged_length if length > method.unchanged_length else END
     # transformers' own dynamic scaling would go on past the trained length, and keeps state between calls.
     varies = any(rope and rope.depends_on_length for rope in context.layers)
     ropes = context.layers if varies else None
-    return Extension(survey.tables, ropes, length, layers, causal=survey.causal, trained_length=trained)
+    return Extension(survey.tables, ropes, length, layers, False, survey.causal, trained, maskless_from)
 
 
 def _in_steps(survey: Survey, length: int, steps: Sequence[Step]) -> Extension:

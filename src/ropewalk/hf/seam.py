@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -81,6 +82,8 @@ class Seam:
         """Whether attention goes through ropewalk's function."""
         self.change: Any = None
         """The `changes.Change` that made the extension."""
+        self.identity = uuid.uuid4()
+        """Copies of the model share it, and no other model does."""
         self.inner = own_forward(decoder)
         self.names = list(inspect.signature(type(decoder).forward).parameters)[1:]
         self._rounded: dict[Rope, tuple[Tensor | None, Rope | None]] = {}
@@ -131,13 +134,13 @@ class Seam:
                 return self._run_static(run, args, kwargs, cache)
             route(decoder.config)
             # A cache may bring a method of its own, as a SinkCache does.
-            make = getattr(cache, "ropewalk_call", Call)
+            make = partial(cache.ropewalk_call, self) if hasattr(cache, "ropewalk_call") else Call
             call = make(extension, inputs, implementation(decoder.config))
             if decoder.training:  # transformers' own property for this has changed its name
                 call.checkpointed = any(
                     getattr(module, "gradient_checkpointing", False) for module in decoder.modules()
                 )
-            if cache is not None and (call.extension.length or caches.stamp_of(cache) == caches.DEAD):
+            if cache is not None:
                 caches.require_usable(cache, extension.stamp, call.past)
             if call.past and inputs.get("position_ids") is None and "position_ids" not in self.names[: len(args)]:
                 kwargs["position_ids"] = _following(call.past, inputs)  # not every family counts on from its cache
@@ -151,7 +154,7 @@ class Seam:
             finally:
                 current.call = outer
                 call.finish()
-            if (cache := caches.cache_in(output) if cache is None else cache) is not None and call.extension.length:
+            if (cache := caches.cache_in(output) if cache is None else cache) is not None:
                 call.stamp(cache)
             return output
 
@@ -172,7 +175,7 @@ class Seam:
     def _run_static(self, run: Any, args: Any, kwargs: Any, cache: Any) -> Any:
         """A call in which only the tables differ. It compiles whole."""
         extension = self.extension
-        if extension is None or extension.length is None:
+        if extension is None:
             return run(*args, **kwargs)
         if cache is not None and caches.stamp_of(cache) != extension.stamp:
             past = cache.get_seq_length()
@@ -180,7 +183,7 @@ class Seam:
                 assert past == 0, "this cache was not filled under the model's present extension"
             else:
                 caches.require_usable(cache, extension.stamp, int(past))
-        output = run(*args, **kwargs)
+        output = caches.run_or_roll_back(partial(run, *args, **kwargs), cache)
         if (cache := caches.cache_in(output) if cache is None else cache) is not None:
             cache.ropewalk_stamp = extension.stamp
         return output
@@ -245,6 +248,12 @@ def _at_length(extension: Extension, module: Any, x: Tensor, positions: Tensor, 
         stock_tables(module, x, positions.amax(dim=-1, keepdim=True), kind)
         length = int(getattr(module, f"{kind}_max_seq_len_cached", module.max_seq_len_cached))
     return rotations(extension.tables, extension.ropes_at(length))
+
+
+def whole_forward(inner: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The `forward` of a model around its decoder. Its head is where a long input is likeliest to run out of memory."""
+    run = partial(inner or partial(type(model).forward, model), *args, **kwargs)
+    return caches.run_or_roll_back(run, kwargs.get(CACHE) if CACHE in kwargs else kwargs.get("past_key_values"))
 
 
 def skip_tables(always: bool, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -101,7 +101,9 @@ def _cached_positions(columns: Integers, cached: int, own: Integers, recorded: I
     for choice in choices:
         last = choice[:, -1]
         # After an image, the text goes on from a place that only the family knows.
-        if last.min() != last.max() or own[:, 0].min() - last[0] in (1, columns[cached] - columns[cached - 1]):
+        if last.min() != last.max() or (recorded is not None and own[:, 0].min() != own[:, 0].max()):
+            return choice
+        if own[:, 0].min() - last[0] in (1, columns[cached] - columns[cached - 1]):
             return choice
     raise RopeError(
         f"position {own[:, 0].min()} does not follow on from the {cached} tokens in the cache, "

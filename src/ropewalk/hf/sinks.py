@@ -125,7 +125,7 @@ class SinkCache(Cache):
                     gain = rope.softmax_scale_factor / own.softmax_scale_factor
                     attending[index] = Layer(self.method, placed(rope, seam.change.sites[index].channels), None, gain)
         super().__init__(layers=layers)
-        self.made_for = seam.extension.stamp
+        self.made_for = seam.identity, seam.extension.stamp
         self.extension = replace(seam.extension, ropes=ropes, length=None, layers=attending)
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
@@ -133,10 +133,10 @@ class SinkCache(Cache):
             raise RopeError("this SinkCache was made for another model, or before `restore`: make a new one")
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
-    def ropewalk_call(self, extension: Extension, inputs: dict[str, Any], implementation: str) -> Call:
+    def ropewalk_call(self, seam: Seam, extension: Extension, inputs: dict[str, Any], implementation: str) -> Call:
         """Begin a call of the decoder."""
-        if extension.stamp != self.made_for:
-            raise RopeError("the model's extension has changed since this SinkCache was made: make a new one")
+        if (seam.identity, extension.stamp) != self.made_for:
+            raise RopeError("this SinkCache was made for another model, or another extension: make a new one")
         if extension.tables != self.extension.tables:  # the model has been patched since
             self.extension = replace(self.extension, tables=extension.tables)
         return _SinkCall(self, self.extension, inputs, implementation)
@@ -186,6 +186,9 @@ class _SinkCall(Call):
         super().__init__(extension, inputs, implementation)
         self.cache = cache
         self.work: list[Piece] = []
+
+    def stamp(self, cache: Any) -> None:
+        cache.ropewalk_stamp = self.cache.made_for[1]
 
     def is_long(self, furthest: int) -> bool:
         return True
