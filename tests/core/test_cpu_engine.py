@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -64,6 +67,51 @@ def test_many_python_threads(torch_threads):
 
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(agrees, range(120)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize("interrupts", [1, 3])
+def test_no_thread_writes_after_an_interrupted_call_has_raised(interrupts):
+    main, started, writes = threading.get_ident(), threading.Event(), []
+
+    def drive(call):
+        if threading.get_ident() == main:
+            started.wait()
+            return
+        started.set()
+        for _ in range(interrupts):
+            time.sleep(0.05)
+            signal.pthread_kill(main, signal.SIGUSR1)
+        time.sleep(0.1)
+        writes.append(call)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threads.share(drive, b"call", 2, None)
+        assert writes == [b"call"]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+def test_repeated_interrupts_of_a_large_call():
+    script = """
+import signal, time, numpy as np, ropewalk as rw
+rope, x = rw.Rope(128), np.ones((4096, 32, 128), np.float32)
+out = rope(x, layout="thd")
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for attempt in range(16):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.0002 + attempt * 0.0004)
+        while True:
+            rope(x, layout="thd", out=out if attempt % 2 else None)
+    except KeyboardInterrupt:
+        out[:, 0, 0] = 7
+        time.sleep(0.02)
+        assert (out[:, 0, 0] == 7).all()
+"""
+    run("-c", script, NUMBA_NUM_THREADS="2")
 
 
 class Rotating(torch.utils.data.Dataset):

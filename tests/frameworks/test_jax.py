@@ -115,3 +115,28 @@ def test_strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         found = rw.Rope(16, 77)(jnp.asarray(X, jnp.bfloat16), offset=3, layout="bshd", scale=0.5)
     assert found.dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("where", ["default", "one device", "mesh"])
+def test_eager_calls_upload_their_constants_once(where):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
+    place = {"default": None, "one device": jax.devices()[1], "mesh": jax.NamedSharding(mesh, P("rows"))}[where]
+    rope, (x, positions) = rw.Rope(16, 4321), jax.device_put((X, POSITIONS), place)
+
+    def calls():
+        plain = rope(x, offset=3, scale=0.5, layout="bshd")
+        return plain, rope(x, positions=positions, layout="bshd"), rope.cos_sin(positions)
+
+    with jax.transfer_guard("disallow"):
+        calls()
+    with jax.transfer_guard("disallow_explicit"):
+        found = calls()[0]
+    assert (found.committed, found.devices()) == (x.committed, x.devices())
+    reference.assert_close(np.asarray(found), 0.5 * reference.rotate(rope, X, 3 + np.arange(8)), "float32")
+
+
+def test_constants_do_not_belong_to_the_first_trace():
+    rope, x = rw.Rope(16, 8765), jnp.asarray(X)
+    with jax.checking_leaks():
+        traced = jax.jit(lambda: rope(x, offset=11, layout="bshd"))()
+    assert_allclose(rope(x, offset=11, layout="bshd"), traced, atol=1e-6)

@@ -318,3 +318,33 @@ def test_a_tensor_subclass_sees_the_operations():
     found = call(q.as_subclass(Tagged), k)[0]
     assert type(found) is Tagged
     assert_close(found.as_subclass(torch.Tensor), call(q, k)[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_and_sparse_tensors_are_refused(layout):
+    nested = torch.nested.nested_tensor([torch.ones(n, 2, 16) for n in (3, 5)], layout=layout)
+    for x, message in ((nested, "nested tensor"), (inputs()[0].to_sparse(), "to_dense")):
+        with pytest.raises(rw.RopeError, match=message):
+            ROPE(x, layout="bshd")
+        with pytest.raises(rw.RopeError, match=message):
+            rw.rotate(x, angles=torch.ones(5, 8), layout="bshd")
+        with pytest.raises(rw.RopeError, match=message):
+            ROPE.cos_sin(x)
+
+
+@pytest.mark.parametrize("backend_name", ["aot_eager", "inductor"])
+def test_a_compiled_write_to_a_stacked_cache_checks_its_indices(backend_name):
+    batch = rw.RopeBatch([ROPE, ROPE])
+
+    def step(x, cache, slots, which):
+        return rw.attention_inputs(batch, x, x, x, layout="thd", cache=cache, slots=slots, which=which)[0]
+
+    compiled = torch.compile(step, fullgraph=True, backend=backend_name)
+    x, cache, expected = inputs(seq=2)[1][0], torch.zeros(2, 8, 1, 16), torch.zeros(2, 8, 1, 16)
+    for slots, which, message in (([0, 99], 1, "holds 99"), ([3, 3], 1, "more than once"), ([0, 1], 2, "which holds")):
+        with pytest.raises(rw.RopeError, match=message):
+            compiled(x, cache, torch.tensor(slots), torch.tensor([0, which]))
+    assert not cache.any()
+    indices = torch.tensor([5, -1]), torch.tensor([0, 1])
+    assert_close((compiled(x, cache, *indices), cache), (step(x, expected, *indices), expected))

@@ -1,5 +1,6 @@
 """The launch logic that small inputs never reach, in the interpreter or on a GPU."""
 
+import functools
 from unittest import mock
 
 import backends
@@ -49,3 +50,27 @@ def test_plans_are_uploaded_as_real_tensors_while_a_graph_is_traced():
         compiled._upload_now(plan, device, False)
     with mock.patch.object(launch, "decode", side_effect=AssertionError("uploaded again")):
         assert [type(launch.upload(p.token, device, False)) for p in (plan, plan.adjoint)] == [torch.Tensor] * 2
+
+
+@pytest.mark.parametrize("failure", [RuntimeError("Failed to find C compiler"), None])
+def test_a_gpu_on_which_triton_fails_takes_the_generic_engine_with_one_warning(failure, recwarn):
+    trial, gpu = kernels._try_triton, mock.Mock(is_cpu=False, device=torch.device("cuda", 99))
+    with (
+        backends.activate("triton") as backend,
+        mock.patch.object(kernels, "launch_for", side_effect=failure or kernels.launch_for),
+        mock.patch.object(kernels, "_try_triton", lambda _: trial(torch.device(backend.device))),
+        mock.patch.object(kernels, "_capability", functools.cache(kernels._capability.__wrapped__)),
+        mock.patch.multiple(torch.cuda, get_device_capability=lambda _: (10, 3), is_current_stream_capturing=bool),
+    ):
+        assert [kernels.has_kernels([gpu]) for _ in range(3)] == [failure is None] * 3
+    assert sum("C compiler" in str(warning.message) for warning in recwarn) == (failure is not None)
+
+
+def test_an_e5m2_cache_keeps_nan_and_rounds_ties_to_even():
+    values = torch.arange(-(2**15), 2**15, 16, dtype=torch.int16).view(torch.float16).float().view(-1, 1, 128)
+    with backends.activate("triton") as backend:
+        v = values.to(backend.device)
+        cache = [torch.zeros_like(v, dtype=torch.float8_e5m2) for _ in "kv"]
+        rw.attention_inputs(rw.Rope(128), v, v, v, layout="thd", cache=cache, slots=list(range(len(v))))
+    expected = values.clamp(-57344, 57344).to(torch.float8_e5m2).float()
+    torch.testing.assert_close(cache[1].cpu().float(), expected, rtol=0, atol=0, equal_nan=True)

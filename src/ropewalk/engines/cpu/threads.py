@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -55,17 +56,37 @@ def limit() -> int:
 
 
 def share(drive: Callable[[bytes], None], call: bytes, threads: int, owners: Any) -> None:
-    """Run `drive(call)` here and on up to `threads - 1` pool threads, and return when all have finished.
+    """Run `drive(call)` here and on up to `threads - 1` pool threads. None writes once this has returned or raised.
 
-    The call holds raw pointers. Each thread keeps their `owners` alive, since Ctrl-C can end the wait for it.
+    The call holds raw pointers, so each thread also keeps their `owners` alive.
     """
-    helpers = []
+    if threads == 1:
+        return drive(call)
+    running = [threading.Lock() for _ in range(threads - 1)]
+    closed: list[bool] = []
+
+    def assist(lock: threading.Lock, owners: Any) -> None:
+        with lock:
+            if not closed:
+                drive(call)
+
+    def close() -> None:
+        closed.append(True)
+        for lock in running:
+            with lock:
+                pass
+
     try:
         with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, so this thread takes every part
-            for _ in range(threads - 1):
-                helpers.append(_pool().submit(lambda _: drive(call), owners))
+            for lock in running:
+                _pool().submit(assist, lock, owners)
         drive(call)
-    finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        return close()
+    except BaseException:
+        while True:
+            try:
+                close()
+                break
+            except BaseException:  # Ctrl-C again. The wait is for one part at most.
+                continue
+        raise

@@ -72,6 +72,11 @@ class Framework:
             gathered.append(value)
         return tuple(gathered)
 
+    def check_array(self, name: str, array: Any) -> None:
+        """Raise unless this is a dense array of the framework."""
+        if not isinstance(array, self.array_type):
+            raise self.foreign(name, array)
+
     def foreign(self, name: str, value: Any) -> ArrayTypeError:
         """The error for an operand that is not an array of this framework."""
         found = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
@@ -80,6 +85,7 @@ class Framework:
 
     def table(self, kind: str, plan: Plan, positions: Any, dtype: Any) -> tuple[Any, ...]:
         """`cos_sin` or `angles` for an array of positions."""
+        self.check_array("positions", positions)
         check_position_dtype("positions", positions)
         wanted = self.table_dtype if dtype is None else dtype_name(getattr(dtype, "__name__", dtype))
         if wanted not in (FLOATS if kind == "cos_sin" else FLOATS[:2]):
@@ -112,8 +118,7 @@ class Framework:
         """Rotate by the caller's angles, in ordinary operations that the framework differentiates."""
         named = {f"array {index}": array for index, array in enumerate(arrays)}
         for name, array in {**named, "angles": angles}.items():
-            if not isinstance(array, self.array_type):
-                raise self.foreign(name, array)
+            self.check_array(name, array)
         angles = angles.reshape(check_angles(named, angles, layout, start))
         return generic.turn_by(self.space(*arrays, angles), arrays, angles, layout.index("h"), start, interleaved)
 

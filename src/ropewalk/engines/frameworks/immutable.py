@@ -1,6 +1,6 @@
 """What JAX and MLX share: arrays that are never written, and the generic engine under their own compiler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +23,12 @@ class Immutable(Framework):
 
     def __init__(self) -> None:
         self._prepared = lru_cache(maxsize=256)(self._prepare)
+        self._uploaded = lru_cache(maxsize=256)(
+            lambda space, plan, placement: tuple(self.upload(x, placement) for x in self.tables(space, plan))
+        )
+        self._scalar = lru_cache(maxsize=256)(
+            lambda value, dtype, placement: self.upload(np.dtype(dtype).type(value), placement)
+        )
         self._table = lru_cache(maxsize=256)(lambda *fixed: self.compile(lambda *rest: generic.table(*fixed, *rest)))
 
     def run(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:
@@ -36,23 +42,28 @@ class Immutable(Framework):
             self._adopt(space, name, value) if isinstance(value, np.ndarray) else value
             for name, value in zip(form.names, operands, strict=True)
         ]
-        offset = None
+        offset, placement = None, self.placement(operands)
         if form.positions is None:
             last = form.step * max(shapes.seq - 1, 0) if isinstance(shapes.seq, int) else 0  # it may be symbolic
             space.check_range("offset", numbers.offset, numbers.offset + last)
-            offset = self.scalar(numbers.offset, "int64" if space.int64 else "int32")
+            offset = self._scalar(numbers.offset, "int64" if space.int64 else "int32", placement)
         reals = (numbers.eps, numbers.norm_offset, *numbers.gains) if numbers.gains or not form.linear else ()
         real = "float64" if space.float64 else "float32"
-        scalars = [self.scalar(value, real) for value in reals]
-        return tuple(function(tuple(self.tables(space, plan)), arrays, offset, scalars))
+        scalars = [self._scalar(value, real, placement) for value in reals]
+        return tuple(function(self._uploaded(space, plan, placement), arrays, offset, scalars))
 
     def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
         space = self.space(positions)
-        return tuple(self._table(space, kind, shape, dtype)(tuple(self.tables(space, plan)), positions))
+        tables = self._uploaded(space, plan, self.placement([positions]))
+        return tuple(self._table(space, kind, shape, dtype)(tables, positions))
 
-    def scalar(self, value: float, dtype: str) -> Any:
-        """A number as an argument of a compiled function."""
-        return np.dtype(dtype).type(value)
+    def placement(self, operands: Sequence[Any]) -> Hashable:
+        """Where a call's constants must lie, for `upload`."""
+        return None
+
+    def upload(self, constant: Any, placement: Any) -> Any:
+        """A table or a NumPy scalar as an argument of a compiled function. It is kept for later calls."""
+        raise NotImplementedError
 
     def _prepare(
         self, space: generic.Namespace, geometry: Geometry, form: Form, *outlines: "_Outline"

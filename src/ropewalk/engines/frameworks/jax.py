@@ -1,6 +1,6 @@
 """JAX: the generic engine under `jit`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -45,6 +45,28 @@ class _Jax(Immutable):
 
     def tables(self, space: generic.Namespace, plan: Plan) -> generic.Tables:
         return _tables(space.int64, plan)
+
+    def placement(self, operands: Sequence[Any]) -> Hashable:
+        """The operands' devices and whether they are committed to them, or None to leave constants on the host."""
+        arrays = [x for x in operands if isinstance(x, jax.Array)]
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return None
+        for sharding in (x.sharding for x in arrays if x.committed):
+            # Across processes, `device_put` would wait for all of them.
+            if isinstance(sharding, jax.NamedSharding) and sharding.is_fully_addressable:
+                return jax.NamedSharding(sharding.mesh, jax.P()), True  # type: ignore[no-untyped-call]
+            return (sharding, True) if len(sharding.device_set) == 1 else None
+        return (arrays[0].sharding, False) if jax.sharding.get_abstract_mesh().empty else None
+
+    def upload(self, constant: Any, placement: Any) -> Any:
+        if placement is None:
+            return constant
+        sharding, committed = placement
+        with jax.ensure_compile_time_eval():  # type: ignore[no-untyped-call]  # it must not belong to a trace
+            if committed:
+                return jax.device_put(constant, sharding)
+            with jax.default_device(next(iter(sharding.device_set))):
+                return jax.device_put(constant)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def rope(*arguments: Any) -> Any:

@@ -31,8 +31,10 @@ class _Mlx(Immutable):
     def tables(self, space: generic.Namespace, plan: Plan) -> generic.Tables:
         return _tables(space, plan)
 
-    def scalar(self, value: float, dtype: str) -> Any:
-        return mx.array(value, dtype=getattr(mx, dtype))
+    def upload(self, constant: Any, placement: Any) -> Any:
+        if isinstance(constant, mx.array):
+            return constant
+        return mx.array(constant.item(), dtype=getattr(mx, constant.dtype.name))
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return mx.compile(function)

@@ -169,6 +169,19 @@ def _at(
 
 
 @triton.jit
+def _to_e5m2(value: tl.tensor) -> tl.tensor:
+    """Round float32 within the format's range. Before sm_89, Triton's own conversion loses NaN and rounds ties away."""
+    size = tl.abs(value)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = (bits + ((bits >> 21) & 1) + (0xFFFFF - (112 << 23))) >> 21
+    # The last bit of 128.0 is worth the smallest subnormal, so the adder does the rounding.
+    subnormal = (size + 128.0).to(tl.int32, bitcast=True) - 0x43000000
+    code = tl.where(bits > 0x7F800000, 0x7F, tl.where(bits < (113 << 23), subnormal, normal))
+    sign = (value.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (code | sign).to(tl.uint8).to(tl.float8e5, bitcast=True)
+
+
+@triton.jit
 def _turn_heads(
     arrays: tl.tuple, strides: tl.tuple, reals: tl.tuple, cos: tl.tensor, sin: tl.tensor, gain: tl.tensor,
     row: tl.tensor, s: tl.tensor, live: tl.tensor, page: tl.tensor, in_page: tl.tensor, stored: tl.tensor,
@@ -249,6 +262,8 @@ def _turn_heads(
                 if SIDE.limit > 0:
                     value = tl.where(value > SIDE.limit, SIDE.limit, tl.where(value < -SIDE.limit, -SIDE.limit, value))
                     value = value.to(tl.float32)
+                    if arrays[SIDE.cache].dtype.element_ty == tl.float8e5:
+                        value = _to_e5m2(value)
                 cache = _rows(arrays, strides, SIDE.cache, page, in_page, SPEC)
                 tl.store(_at(cache, strides, SIDE.cache, head, channels[piece], SPEC), value, stored & masks[piece])
 

@@ -13,6 +13,7 @@ from ropewalk.engines.form import Form, Numbers, form_of
 from ropewalk.engines.frameworks.torch import kernels
 from ropewalk.engines.plan import Plan, decode
 from ropewalk.engines.shapes import check_shapes
+from ropewalk.engines.values import capacity, check_slots, check_which
 
 FUSED_ELEMENTS = 1 << 18
 """Up to here a call costs less inside the compiler's own kernel than an operator call does."""
@@ -50,6 +51,26 @@ for _name, _kernel, _shapes in (("rotate", _rotate, _rotate_shapes), ("write", _
     torch.library.register_fake(f"ropewalk::{_name}", _shapes, lib=_library)
 
 
+@torch.library.custom_op("ropewalk::checked", mutates_args=())
+def _checked(indices: Tensor, are_slots: bool, limit: int) -> Tensor:
+    (check_slots if are_slots else check_which)(indices, limit)
+    return indices.clone()
+
+
+_checked.register_fake(lambda indices, *_: indices.clone())
+
+
+def with_checked_indices(plan: Plan, form: Form, operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The operands of a call that is traced as ordinary operations. On the CPU, its graph raises as eager mode does."""
+    if not (("slots" in form.names or "which" in form.names) and operands[0].is_cpu and _may_use_operators(operands)):
+        return operands
+    limits = {"slots": capacity(form, check_shapes(plan.geometry, form, operands)), "which": plan.geometry.ropes}
+    return tuple(
+        _checked(x, name == "slots", limits[name]) if name in limits else x
+        for name, x in zip(form.names, operands, strict=True)
+    )
+
+
 torch.ops.ropewalk.rotate.python = _rotate  # type: ignore[attr-defined]  # where generated code can find it
 
 
@@ -65,11 +86,16 @@ def _bypass_dispatcher() -> None:
     CUSTOM_EXTERN_KERNEL_CODEGEN["torch.ops.ropewalk.rotate.default"] = CustomCodegen(python=generate)
 
 
-def prefers_kernels(form: Form, operands: tuple[Tensor, ...]) -> bool:
-    """Whether torch.compile is tracing a call that is better off as an operator. Exports never are."""
+def _may_use_operators(operands: tuple[Tensor, ...]) -> bool:
+    """Whether torch.compile is tracing plain tensors that have kernels. An export must run without ropewalk."""
     if torch._guards.CompileContext.try_get() is None or torch.compiler.is_exporting():
         return False
-    if not kernels.has_kernels(operands) or any(hasattr(x, "__tensor_flatten__") for x in operands):
+    return kernels.has_kernels(operands) and not any(hasattr(x, "__tensor_flatten__") for x in operands)
+
+
+def prefers_kernels(form: Form, operands: tuple[Tensor, ...]) -> bool:
+    """Whether torch.compile is tracing a call that is better off as an operator."""
+    if not _may_use_operators(operands):
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports SymPy, which is slow
 

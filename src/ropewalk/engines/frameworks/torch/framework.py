@@ -16,7 +16,7 @@ from ropewalk.engines.frameworks.base import Framework
 from ropewalk.engines.frameworks.torch import autograd, compiled, composite, kernels, sharded
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.values import check_which
-from ropewalk.errors import RopeError
+from ropewalk.errors import ArrayTypeError, RopeError
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -58,6 +58,8 @@ class _Torch(Framework):
             gathered = self.gather(plan, form, [_symbolic_as_tensor(x, operands[0].device) for x in operands])
             adopted = tuple(space.constant(x) if isinstance(x, np.ndarray) else x for x in gathered)
             return self.run(plan, form, adopted, numbers)
+        for name, operand in zip(form.names, operands, strict=True):
+            self.check_array(name, operand)
         if sharded.is_sharded(operands):
             return sharded.run(self.run, plan, form, operands, numbers)
         _check_devices(form, operands)
@@ -70,8 +72,10 @@ class _Torch(Framework):
                 "use the returned arrays, or call under torch.no_grad()"
             )
         eager = not _dispatch_modes() and all(type(x) in _PLAIN for x in operands) and kernels.can_run(operands)
-        if _transformed() or not (eager or compiled.prefers_kernels(form, operands)):
+        if _transformed():
             return self.run_generic(plan, form, operands, numbers)
+        if not (eager or compiled.prefers_kernels(form, operands)):
+            return self.run_generic(plan, form, compiled.with_checked_indices(plan, form, operands), numbers)
         constant = form.positions is None or not operands[form.names.index(form.positions)].requires_grad
         record = partial(autograd.rotate, self) if form.linear and not form.written and constant else None
         if eager and (record or not tracked):
@@ -82,7 +86,16 @@ class _Torch(Framework):
             return record(plan, form, operands, numbers)
         if "which" in form.names and eager and operands[0].is_cpu:
             check_which(operands[form.names.index("which")], plan.geometry.ropes)
-        return self.run_generic(plan, form, operands, numbers)
+        return self.run_generic(plan, form, compiled.with_checked_indices(plan, form, operands), numbers)
+
+    def check_array(self, name: str, array: Any) -> None:
+        super().check_array(name, array)
+        if array.is_nested:
+            raise ArrayTypeError(
+                f"{name} is a nested tensor: pass its values() in layout 'thd', at packed_positions(offsets())"
+            )
+        if array.layout != torch.strided:
+            raise ArrayTypeError(f"{name} has layout {array.layout}: pass its to_dense()")
 
     def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
         if sharded.is_sharded((positions,)):

@@ -3,17 +3,20 @@
 import ctypes
 import mmap
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
 from operator import call, is_, itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ropewalk.engines.cpu.launch import prepare as prepare_cpu
-from ropewalk.engines.form import Form, Numbers
+from ropewalk.engines.form import Form, Numbers, plain_form
 from ropewalk.engines.memory import Job, Launch, Memory
 from ropewalk.engines.plan import Geometry, Plan
 from ropewalk.engines.shapes import check_shapes, dtype_name
@@ -41,9 +44,40 @@ _data_ptr = Tensor.data_ptr
 _increment_version = torch._C._increment_version
 
 
+def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)` on a new thread, where no tracer, transform or dispatch mode is in force."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 @cache
 def _capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and find_spec("triton") else (0, 0)
+    """The compute capability of a GPU on which Triton works, or (0, 0)."""
+    if device.type != "cuda" or not find_spec("triton"):
+        return 0, 0
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (8, 0):
+        return capability
+    if torch.cuda.is_current_stream_capturing():
+        raise RopeError("the first call on this GPU is inside a CUDA graph capture: run it once before capturing")
+    try:
+        isolated(_try_triton, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # such as no C compiler for its launcher, or a GPU that it does not know
+        reason = f"{type(error).__name__}: {error}"
+        warnings.warn(f"Triton does not work on {device}, so ropewalk is slower there ({reason})", stacklevel=2)
+        return 0, 0
+    return capability
+
+
+def _try_triton(device: torch.device) -> None:
+    """Turn the pair (1, 0) by one radian."""
+    plan = Plan.build(Geometry(2, 0, 1, False, 0), np.ones(1), None, 1.0)
+    pair = torch.tensor([[1.0, 0.0]], dtype=torch.float32, device=device)
+    (turned,) = run(plan, plain_form("td", 1, False, False, 1, ()), (pair,), Numbers(1), None)
+    if not np.allclose(turned.tolist(), [[np.cos(1), np.sin(1)]]):
+        raise RuntimeError(f"a trial gave {turned.tolist()}")
 
 
 def has_kernels(operands: Sequence[Tensor]) -> bool:
