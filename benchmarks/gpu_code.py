@@ -16,6 +16,7 @@ from timing import show
 from triton.backends.compiler import GPUTarget
 
 import ropewalk as rw
+from ropewalk.engines import launches
 from ropewalk.engines.frameworks.torch import kernels
 from ropewalk.engines.gpu import attention_launch, decode, kernel, prompt
 from ropewalk.engines.gpu.launch import prepare
@@ -47,8 +48,9 @@ def compile_call(target, call):
         mock.patch.multiple(decode, attend=Compiling(decode.attend), merge=Compiling(decode.merge)),
         mock.patch("ropewalk.attention.torch.gpu_kernels", lambda device: attention_launch),
         mock.patch.object(prompt, "attend", Compiling(prompt.attend)),
-        mock.patch.object(kernels, "launch_for", prepare),
-        mock.patch.multiple(kernels, prepared={}, recent={}),
+        mock.patch.object(kernels, "engine_for", prepare),
+        mock.patch.object(kernels, "recent", {}),
+        mock.patch.object(launches, "cache", {}),
         mock.patch.object(torch.version, "hip", "6" if target == "gfx942" else None),
     ):
         call()

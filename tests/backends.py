@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from ropewalk.engines import launches
+from ropewalk.engines.frameworks.torch import kernels
+
 MUTABLE = ["numpy", "torch", "generic", "triton"]
 ALL = [*MUTABLE, "jax", "mlx"]
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
@@ -47,13 +50,19 @@ class Backend:
 
 
 @contextlib.contextmanager
+def no_launches():
+    """Start with nothing prepared, and keep nothing."""
+    with mock.patch.object(launches, "cache", {}), mock.patch.object(kernels, "recent", {}):
+        yield
+
+
+@contextlib.contextmanager
 def activate(name):
-    from ropewalk.engines.frameworks.torch import kernels
 
     backend = Backend(name)
     with contextlib.ExitStack() as stack:
         if name in ("generic", "triton"):
-            stack.enter_context(mock.patch.multiple(kernels, prepared={}, recent={}))
+            stack.enter_context(no_launches())
         if name == "generic":
             stack.enter_context(mock.patch.object(kernels, "has_kernels", lambda operands: False))
         if name == "triton" and backend.device == "cpu":
@@ -62,7 +71,7 @@ def activate(name):
             from ropewalk.engines.gpu.launch import prepare
 
             stack.enter_context(mock.patch("ropewalk.attention.torch.gpu_kernels", lambda device: attention_launch))
-            stack.enter_context(mock.patch.object(kernels, "launch_for", prepare))
+            stack.enter_context(mock.patch.object(kernels, "engine_for", prepare))
             stack.enter_context(mock.patch.object(interpreter, "_convert_float", convert_like_hardware))
             stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "cast_impl", cast_like_hardware()))
             stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot_like_hardware()))

@@ -74,17 +74,6 @@ def test_a_soft_cap_learned_sinks_and_a_window(name, queries):
             assert_close(out[0].cpu().double(), expected, atol=2e-3, rtol=0)
 
 
-def test_without_the_private_flash_operator(monkeypatch):
-    arrays = inputs(60, 60)
-    with_flash = rw.attend(ROPE, *arrays, METHOD, layout="bhsd")
-    monkeypatch.setattr(torch.ops, "aten", object())
-    attention._flash.cache_clear()
-    try:
-        assert_close(rw.attend(ROPE, *arrays, METHOD, layout="bhsd"), with_flash)
-    finally:
-        attention._flash.cache_clear()
-
-
 @pytest.mark.parametrize("tokens", [4096, 12288])
 def test_beside_its_arguments_a_prompt_takes_less_memory_than_its_keys(tokens):
     q, k, v = (torch.randn(1, 2, tokens, 16) for _ in range(3))

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import backends
 import numpy as np
 import pytest
 import reference
@@ -19,7 +20,6 @@ import torch
 
 import ropewalk as rw
 from ropewalk.engines.cpu import launch, threads
-from ropewalk.engines.frameworks.torch import kernels
 
 ROPE = rw.Rope(128)
 FIRST_CALL = """
@@ -52,6 +52,11 @@ def test_the_thread_count_is_obeyed_and_changes_nothing(torch_threads, count):
     assert torch.equal(ROPE(x, offset=5, layout="bshd"), torch.from_numpy(from_numpy))
     assert torch.get_num_threads() == count
     reference.assert_close(from_numpy, reference.rotate(ROPE, x.numpy(), 5 + np.arange(201)), "float32")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there")
+def test_tensors_use_the_threads_of_pytorch():
+    assert threads.openmp_entry() is not None
 
 
 def test_many_python_threads(torch_threads):
@@ -155,7 +160,7 @@ def test_streaming_stores_only_where_aligned(dtype, start, width, skew):
     with (
         mock.patch.object(launch, "STREAMING_BYTES", 0),
         mock.patch.object(launch, "_describe", wraps=launch._describe) as describe,
-        mock.patch.multiple(kernels, prepared={}, recent={}),
+        backends.no_launches(),
     ):
         rope(x, offset=9, layout="thd", out=out)
     assert describe.call_args.kwargs["streaming"] == (not skew and width != 100)

@@ -171,7 +171,7 @@ def test_the_operator_keeps_its_strides_under_a_dispatch_mode():
     assert_close(compiled(q), ROPE(q, offset=4, layout="bhsd") * 2)
     form = plain_form("bhsd", 1, False, False, 1, ())
     with FlopCounterMode(display=False):
-        (found,) = torch.ops.ropewalk.rotate.python([q], ROPE._plan.token, form.token, 4, [0.0, 0.0])
+        (found,) = torch.ops.ropewalk.rotate([q], ROPE._plan.token, form.token, 4, [0.0, 0.0])
     assert found.stride() == q.stride()
 
 

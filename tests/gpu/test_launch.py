@@ -31,7 +31,8 @@ def test_heads_are_spread_for_few_tokens_and_share_angles_for_many(full_grid, he
 def test_later_aligned_calls_go_straight_to_the_compiled_launcher():
     rope, store = rw.Rope(16), torch.zeros(4 * 16 + 1)
     with (
-        mock.patch.multiple(kernels, prepared={}, recent={}, launch_for=launch.prepare),
+        backends.no_launches(),
+        mock.patch.object(kernels, "engine_for", launch.prepare),
         mock.patch.object(launch.kernel, "rotate") as jit,
     ):
         for offset, flat in enumerate((store[:-1], store[:-1], store[1:])):
@@ -57,7 +58,7 @@ def test_a_gpu_on_which_triton_fails_takes_the_generic_engine_with_one_warning(f
     trial, gpu = kernels._try_triton, mock.Mock(is_cpu=False, device=torch.device("cuda", 99))
     with (
         backends.activate("triton") as backend,
-        mock.patch.object(kernels, "launch_for", side_effect=failure or kernels.launch_for),
+        mock.patch.object(kernels, "engine_for", side_effect=failure or kernels.engine_for),
         mock.patch.object(kernels, "_try_triton", lambda _: trial(torch.device(backend.device))),
         mock.patch.object(kernels, "_capability", functools.cache(kernels._capability.__wrapped__)),
         mock.patch.multiple(torch.cuda, get_device_capability=lambda _: (10, 3), is_current_stream_capturing=bool),

@@ -18,44 +18,19 @@ from ropewalk.attention.method import Method
 from ropewalk.engines.cpu import decode_launch
 from ropewalk.engines.cpu.decode_launch import Buffer
 from ropewalk.engines.decoding import Schedule, has_kernel
-from ropewalk.engines.frameworks.torch import FRAMEWORK, kernels
-from ropewalk.engines.frameworks.torch.framework import _dispatch_modes, _transformed
+from ropewalk.engines.frameworks.torch import FRAMEWORK, kernels, private
 from ropewalk.engines.shapes import dtype_name
 from ropewalk.errors import RopeError
 from ropewalk.rope import Rope
 
-Flash = Callable[..., tuple[Tensor, ...]]
-
 
 def _watched(*tensors: Tensor) -> bool:
     """Whether autograd or a tracer must see the operations. Neither a kernel nor flash's log-sum-exp allows that."""
-    if _transformed() or _dispatch_modes() or any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors):
+    if private.transformed(tensors) or private.dispatch_modes():
+        return True
+    if any(type(x) not in (Tensor, torch.nn.Parameter) for x in tensors):
         return True
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-
-
-@lru_cache(maxsize=64)
-def _flash(device: torch.device, dtype: torch.dtype, width: int) -> Flash | None:
-    """The operator behind `scaled_dot_product_attention`, which also returns the log-sum-exp, or None."""
-    aten = torch.ops.aten
-
-    def efficient(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, ...]:
-        values, lse = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, **options)[:2]
-        return values, lse[:, :, : q.shape[2]]  # it is padded
-
-    names = {"cpu": "_scaled_dot_product_flash_attention_for_cpu", "cuda": "_scaled_dot_product_flash_attention"}
-    if device.type not in names:
-        return None
-    # These are private, and each takes only some devices, dtypes and sizes. So they are tried against a known answer.
-    ones = torch.ones(1, 1, 2, width, dtype=dtype, device=device)
-    for flash in (getattr(aten, names[device.type], None), efficient):
-        try:
-            lse = flash(ones, ones, ones, is_causal=True, scale=1 / width)[1]  # type: ignore[misc]
-            if np.allclose(lse.tolist(), [[[1, 1 + np.log(2)]]], atol=1e-2):
-                return flash
-        except (AttributeError, RuntimeError, TypeError, ValueError):
-            continue
-    return None
 
 
 class TorchBackend(Backend):
@@ -65,8 +40,8 @@ class TorchBackend(Backend):
         super().__init__(FRAMEWORK.space(q), softmax)
         self.width = -(-max(q.shape[3], v.shape[3]) // 8) * 8
         plain = softmax.cap is None and softmax.dropout is None and not _watched(q, k, v)
-        self.flash = _flash(q.device, q.dtype, self.width) if plain else None
-        self.recompute = torch.is_grad_enabled() and not _transformed()
+        self.flash = private.flash_attention(q.device, q.dtype, self.width) if plain else None
+        self.recompute = torch.is_grad_enabled() and not private.transformed((q, k, v))
 
     def tile(self, q: Tensor, k: Tensor) -> tuple[int, int]:
         queries, keys = super().tile(q, k)

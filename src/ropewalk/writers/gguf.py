@@ -15,7 +15,8 @@ from ropewalk.errors import RopeError
 from ropewalk.extras import require
 from ropewalk.methods import Native
 from ropewalk.readers import read
-from ropewalk.readers.gguf.file import _read_one, _Reader, read_contents
+from ropewalk.readers.gguf.file import read_contents, read_part
+from ropewalk.readers.gguf.header import Header
 from ropewalk.scaling import YaRN
 from ropewalk.writers import files
 from ropewalk.writers.config import alike, sliding_layers
@@ -23,7 +24,7 @@ from ropewalk.writers.llama_cpp import BETA_FLAGS, Value, gguf_keys
 from ropewalk.writers.static import StaticExtension
 
 require("gguf", "gguf")
-from gguf import GGUFEndian, GGUFValueType, GGUFWriter, ReaderField  # noqa: E402
+from gguf import GGUFEndian, GGUFValueType, GGUFWriter  # noqa: E402
 
 _HEADER = 24
 """Bytes before the first key: the magic, the version, and the counts of tensors and of keys."""
@@ -69,7 +70,7 @@ class GGUFModel:
         if not force:
             files.refuse_existing(targets)
         for part in self.parts:
-            _read_one(part)  # refuses one that is missing or cut off
+            read_part(part)  # refuses one that is missing or cut off
         with files.filling(path.parent) as scratch:
             _copy_with(self.parts[0], scratch / targets[0].name, self._changes(extension))
             for part, target in zip(self.parts[1:], targets[1:], strict=True):
@@ -115,14 +116,6 @@ class GGUFModel:
         return f"a GGUF file cannot express {method} {where}" + (": use --method linear" if own == "Linear" else "")
 
 
-class _Header(_Reader):
-    """Also notes where the list of tensors ends, which is where the padding before their data starts."""
-
-    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[ReaderField]]:
-        self.end, fields = super()._build_tensor_info(offs, count)
-        return self.end, fields
-
-
 def _parts(path: Path, count: int) -> list[Path]:
     stem = _PART.sub("", path.name)
     return [path.with_name(f"{stem}-{index:05}-of-{count:05}.gguf") for index in range(1, count + 1)]
@@ -143,24 +136,25 @@ def _copy_with(source: Path, target: Path, changes: Mapping[str, Value]) -> None
     Nothing that is copied is decoded, so a vocabulary costs little and a quantisation may be newer than `gguf`.
     Tensors' offsets count from the start of the data, and so stay true.
     """
-    header = _Header(source)
-    writer = GGUFWriter(target, "", endianess=header.endianess)  # an empty architecture adds no key
+    header = Header(source)
+    endianess = GGUFEndian.LITTLE if header.byte_order == "<" else GGUFEndian.BIG
+    writer = GGUFWriter(target, "", endianess=endianess)  # an empty architecture adds no key
     for key, value in changes.items():
         writer.add_key_value(key, value, _TYPES[type(value)])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
 
-    replaced = [field for field in header.fields.values() if field.name in changes]
+    replaced = [span for name, span in header.spans.items() if name in changes]
     with target.open("r+b") as file:
-        key_count = header.fields["GGUF.kv_count"].contents() + len(changes) - len(replaced)
-        file.write(header.data[: _HEADER - 8].tobytes())
-        file.write(struct.pack("<Q" if header.endianess == GGUFEndian.LITTLE else ">Q", key_count))
+        key_count = len(header.spans) + len(changes) - len(replaced)
+        file.write(header.data[: _HEADER - 8])
+        file.write(struct.pack(header.byte_order + "Q", key_count))
         file.seek(0, 2)
         start = _HEADER
-        for field in replaced:
-            file.write(header.data[start : field.offset].data)
-            start = field.offset + sum(part.nbytes for part in field.parts)
-        file.write(header.data[start : header.end].data)
-        writer.write_padding(file, file.tell(), int(header.alignment))
-        files.append(source, min(int(header.data_offset), len(header.data)), file)
+        for first, end in replaced:
+            file.write(header.data[start:first])
+            start = end
+        file.write(header.data[start : header.end])
+        writer.write_padding(file, file.tell(), header.alignment)
+        files.append(source, min(header.data_offset, len(header.data)), file)

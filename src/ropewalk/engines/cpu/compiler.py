@@ -1,22 +1,17 @@
 """Compiling the kernels on first use, and keeping them in Numba's cache on disk."""
 
-import contextlib
 import hashlib
 import json
-import pickle
-import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from numba import types
-from numba.core.caching import CompileResultCacheImpl, FunctionCache
-from numba.core.ccallback import CFunc
-from numba.core.serialize import dumps
 
 from ropewalk.engines.cpu.driver import drive
 from ropewalk.engines.cpu.intrinsics import emit
+from ropewalk.engines.cpu.private import compile_function
 from ropewalk.engines.cpu.records import DecodeVariant, Variant
 
 _HERE = Path(__file__).parent
@@ -27,45 +22,11 @@ _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in _FILES)).hexdig
 _loaded: list[Any] = []
 
 
-class _Checksummed(CompileResultCacheImpl):  # type: ignore[misc]
-    """Numba would run damaged machine code, as long as the pickle around it still loads."""
-
-    def reduce(self, result: Any) -> tuple[bytes, int]:
-        payload = dumps(super().reduce(result))
-        return payload, zlib.crc32(payload)
-
-    def rebuild(self, context: Any, stored: tuple[bytes, int]) -> Any:
-        payload, checksum = stored
-        return super().rebuild(context, pickle.loads(payload)) if zlib.crc32(payload) == checksum else None
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """A cache whose every failure is a miss."""
-
-    _impl_class = _Checksummed
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            # The public method first imports all of Numba's library, which finished kernels do not need.
-            return self._load_overload(signature, context)
-        except Exception:
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(Exception):
-            super().save_overload(signature, result)
-
-
 def _compile(function: Callable[..., None], name: str, *parameters: Any) -> int:
     """The address of `function` as machine code."""
     # A name each gives each its own cache files, which processes that compile at the same time cannot mix up.
     function.__qualname__ = f"{name}_{_SOURCES}"
-    compiled: Any = CFunc(function, (parameters, types.void), locals={}, options={"error_model": "numpy"})
-    with contextlib.suppress(RuntimeError):  # no folder can be written
-        compiled._cache = _Cache(function)
-    compiled.compile()
+    compiled = compile_function(function, parameters)
     _loaded.append(compiled)
     return int(compiled.address)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ropewalk.engines.cpu.lanes import F16, F32, F64, I8, I16, I32, I64, Lanes, pack
+from ropewalk.engines.cpu.private import target_features
 from ropewalk.engines.shapes import FLOAT8_LIMITS
 
 STORAGE = {"float64": I64, "float32": I32, "float16": I16, "bfloat16": I16, "float8_e4m3fn": I8, "float8_e5m2": I8}
@@ -17,8 +18,8 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, context: Any) -> "Target":
-        triple, _, features = context.codegen().magic_tuple()
-        has = features.split(",").__contains__
+        triple, features = target_features(context)
+        has = features.__contains__
         bits = 512 if has("+avx512bw") else 256 if has("+avx2") else 128
         # Without the instructions LLVM calls a conversion routine that Numba's runtime lacks.
         return cls(has("+f16c") or triple.startswith(("aarch64", "arm64")), bits)

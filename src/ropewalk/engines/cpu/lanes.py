@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+
+
+def _declare(module: Any, signature: Any, name: str) -> Any:
+    return module.globals.get(name) or ir.Function(module, signature, name)
 
 
 def _binary(on_integers: str, on_floats: str = "") -> Callable[["Lanes", Any], "Lanes"]:
@@ -115,7 +118,7 @@ class Lanes:
         """An LLVM intrinsic whose arguments and result all have this type."""
         suffix = (f"v{self.count}" if self.count else "") + self.element.intrinsic_name
         signature = ir.FunctionType(self.value.type, [self.value.type] * (1 + len(others)))
-        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{intrinsic}.{suffix}")
+        function = _declare(self.builder.module, signature, f"llvm.{intrinsic}.{suffix}")
         return self._new(self.builder.call(function, [self.value, *(other.value for other in others)]))
 
     def load(self, element: Any, count: int = 0) -> "Lanes":
@@ -147,7 +150,7 @@ class Lanes:
         """Start to read the cache line at this address, which need not be valid."""
         pointer = self.to("inttoptr", I8.as_pointer()).value
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        function = _declare(self.builder.module, signature, "llvm.prefetch.p0")
         self.builder.call(function, [pointer, I32(0), I32(3), I32(1)])
 
     def at_least(self, other: Any) -> "Lanes":
@@ -172,7 +175,8 @@ class Variable:
 
     def __init__(self, initial: Lanes) -> None:
         self.builder = initial.builder
-        self.slot = cgutils.alloca_once(self.builder, initial.value.type)
+        with self.builder.goto_entry_block():  # only slots that are made there become registers
+            self.slot = self.builder.alloca(initial.value.type)
         self.set(initial)
 
     def get(self) -> Lanes:
@@ -185,9 +189,19 @@ class Variable:
 def repeat(count: Lanes, body: Callable[[Lanes], None]) -> None:
     """Run `body(index)` `count` times. LLVM may not unroll it: that triples the compile time and gains nothing."""
     builder = count.builder
-    with cgutils.for_range(builder, count.value) as loop:
-        body(Lanes(builder, loop.index))
-        latch = builder.block
+    before = builder.block
+    test, work, done = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    index = Lanes(builder, builder.phi(count.element))
+    builder.cbranch((index < count).value, work, done)
+    builder.position_at_end(work)
+    body(index)
+    latch = builder.block
+    index.value.add_incoming(count.element(0), before)
+    index.value.add_incoming((index + 1).value, latch)
+    builder.branch(test)
+    builder.position_at_end(done)
     module = builder.module
     hints = [module.add_metadata([name]) for name in ("llvm.loop.unroll.disable", "llvm.loop.disable_nonforced")]
     # A loop's metadata must start with a reference to itself.

@@ -35,10 +35,12 @@ if hasattr(os, "register_at_fork"):
 @cache
 def _openmp() -> Any:
     """GNU OpenMP's entry point, if PyTorch is linked against a library that has it."""
-    entry = getattr(ctypes.CDLL(sys.modules["torch._C"].__file__), "GOMP_parallel", None)
-    if entry is not None:
-        entry.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
-        entry.restype = None
+    try:
+        entry = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    entry.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint
+    entry.restype = None
     return entry
 
 

@@ -62,7 +62,7 @@ class _Jax(Immutable):
         if placement is None:
             return constant
         sharding, committed = placement
-        with jax.ensure_compile_time_eval():  # type: ignore[no-untyped-call]  # it must not belong to a trace
+        with jax.ensure_compile_time_eval():  # it must not belong to a trace
             if committed:
                 return jax.device_put(constant, sharding)
             with jax.default_device(next(iter(sharding.device_set))):

@@ -1,24 +1,46 @@
 """NumPy: always the CPU kernels."""
 
 import ctypes
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ropewalk.engines import generic
+from ropewalk.engines import generic, launches
 from ropewalk.engines.cpu.launch import prepare
 from ropewalk.engines.form import Form, Numbers
 from ropewalk.engines.frameworks.base import Framework
-from ropewalk.engines.memory import Job, Launch, Memory
+from ropewalk.engines.memory import Job, Memory
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.shapes import check_shapes, dtype_name
 from ropewalk.engines.values import check_finite
 from ropewalk.errors import ArrayTypeError, RopeError
 
-MAX_LAUNCHES = 1024
+Pointers = Callable[[tuple[np.ndarray, ...]], tuple[int, ...]]
 
 _word_at = ctypes.c_size_t.from_address
 _HEADER = object.__basicsize__
+
+
+def _public_pointers(arrays: tuple[np.ndarray, ...]) -> tuple[int, ...]:
+    return tuple([array.ctypes.data for array in arrays])
+
+
+def _struct_pointers(arrays: tuple[np.ndarray, ...]) -> tuple[int, ...]:
+    """In NumPy's C struct the data pointer follows the object header. Asking for it costs 0.7 us an array."""
+    return tuple([_word_at(id(array) + _HEADER).value for array in arrays])
+
+
+def _pointer_reader() -> Pointers:
+    """The quick way, if it is right here."""
+    base = np.zeros((3, 4))
+    samples = base, base[1:, ::-1], base.T[2]
+    usable = sys.implementation.name == "cpython" and _struct_pointers(samples) == _public_pointers(samples)
+    return _struct_pointers if usable else _public_pointers
+
+
+_pointers = _pointer_reader()
 
 
 class _Space(generic.Namespace):
@@ -33,7 +55,6 @@ class _Numpy(Framework):
 
     def __init__(self) -> None:
         self._space = _Space(np)
-        self._launches: dict[tuple[Any, ...], Launch] = {}
 
     def space(self, *arrays: Any) -> generic.Namespace:
         return self._space
@@ -50,15 +71,12 @@ class _Numpy(Framework):
         key = tuple(parts)
         fresh = tuple([np.empty_like(operands[index]) for index in form.like])
         arrays = operands + fresh
-        launch = self._launches.get(key)
+        launch = launches.cache.get(key)
         if launch is None:
             shapes = check_shapes(plan.geometry, form, operands)
             memories = [Memory(x.shape, x.strides, dtype_name(x.dtype), x.itemsize) for x in arrays]
-            if len(self._launches) >= MAX_LAUNCHES:
-                self._launches.clear()
-            launch = self._launches[key] = prepare(Job(plan.geometry, form, shapes, memories), openmp=False)
-        # In NumPy's C ABI the data pointer follows the object header. `array.ctypes.data` costs ten times as much.
-        launch(plan, arrays, tuple([_word_at(id(array) + _HEADER).value for array in arrays]), numbers)
+            launch = launches.keep(key, prepare(Job(plan.geometry, form, shapes, memories), openmp=False))
+        launch(plan, arrays, _pointers(arrays), numbers)
         return fresh
 
     def _run_converted(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:

@@ -1,16 +1,13 @@
 """The kernels as operators, for graphs that torch.compile builds."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ropewalk.engines import frameworks
 from ropewalk.engines.form import Form, Numbers, form_of
-from ropewalk.engines.frameworks.torch import kernels
+from ropewalk.engines.frameworks.torch import kernels, private
 from ropewalk.engines.plan import Plan, decode
 from ropewalk.engines.shapes import check_shapes
 from ropewalk.engines.values import capacity, check_slots, check_which
@@ -25,14 +22,13 @@ _library.define(f"write(Tensor(a!)[] written, Tensor[] others, {_ARGUMENTS}) -> 
 
 
 def _rotate(operands: Sequence[Tensor], plan: str, form: str, offset: int, reals: list[float]) -> tuple[Any, ...]:
-    if torch._C._len_torch_dispatch_stack():  # when Inductor calls this directly; the graph expects the kernels
-        with _disable_current_modes():
-            return _rotate(operands, plan, form, offset, reals)
-    numbers = Numbers(offset, reals[0], reals[1], tuple(reals[2:]))
-    framework = frameworks.of("array 0", operands[0])
-    # The graph has its own backward pass, whatever the tensors say.
-    tensors = tuple([x.detach() if x.requires_grad else x for x in operands])
-    return framework.run(decode(plan), Form.from_token(form), tensors, numbers)
+    rotation, call, tensors = decode(plan), Form.from_token(form), tuple(operands)
+    for geometry, matches, _, launch in kernels.recent.get(call, ()):  # noqa: B007
+        if geometry == rotation.geometry and matches(*tensors):
+            break
+    else:
+        launch = kernels.prepare(rotation.geometry, call, tensors)
+    return kernels.run(launch, rotation, call, tensors, Numbers(offset, reals[0], reals[1], tuple(reals[2:])))
 
 
 def _write(written: list[Tensor], others: list[Tensor], plan: str, form: str, offset: int, reals: list[float]) -> None:
@@ -71,24 +67,9 @@ def with_checked_indices(plan: Plan, form: Form, operands: tuple[Tensor, ...]) -
     )
 
 
-torch.ops.ropewalk.rotate.python = _rotate  # type: ignore[attr-defined]  # where generated code can find it
-
-
-@cache
-def _bypass_dispatcher() -> None:
-    """Have Inductor's generated code call `_rotate` itself. The trip through C++ costs more than a small call."""
-    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-
-    def generate(node: Any, write_line: Callable[[str], None]) -> None:
-        arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
-        write_line(f"{node.get_name()} = torch.ops.ropewalk.rotate.python({arguments})")
-
-    CUSTOM_EXTERN_KERNEL_CODEGEN["torch.ops.ropewalk.rotate.default"] = CustomCodegen(python=generate)
-
-
 def _may_use_operators(operands: tuple[Tensor, ...]) -> bool:
     """Whether torch.compile is tracing plain tensors that have kernels. An export must run without ropewalk."""
-    if torch._guards.CompileContext.try_get() is None or torch.compiler.is_exporting():
+    if not private.compiling() or torch.compiler.is_exporting():
         return False
     return kernels.has_kernels(operands) and not any(hasattr(x, "__tensor_flatten__") for x in operands)
 
@@ -117,9 +98,8 @@ def _upload_now(plan: Plan, device: torch.device, double: bool) -> None:
     """With mode="reduce-overhead" the graph runs in a memory pool of its own, which must keep no tensor of ours."""
     from ropewalk.engines.gpu.launch import upload
 
-    with _disable_current_modes():
-        for each in (plan, plan.adjoint):
-            upload(each.token, device, double)
+    for each in (plan, plan.adjoint):
+        private.isolated(upload, each.token, device, double)
 
 
 def run(plan: Plan, form: Form, operands: tuple[Tensor, ...], numbers: Numbers) -> tuple[Tensor, ...]:
@@ -127,7 +107,6 @@ def run(plan: Plan, form: Form, operands: tuple[Tensor, ...], numbers: Numbers) 
     check_shapes(plan.geometry, form, operands)
     if operands[0].is_cuda:
         _upload_now(plan, operands[0].device, any(x.dtype == torch.float64 for x in _sources(form, operands)))
-    _bypass_dispatcher()
     reals = [numbers.eps, numbers.norm_offset, *numbers.gains]
     if not form.written:
         return tuple(torch.ops.ropewalk.rotate(operands, plan.token, form.token, numbers.offset, reals))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ropewalk.engines import generic
 from ropewalk.engines.form import Form, Numbers, plain_form
-from ropewalk.engines.frameworks.torch.kernels import memory_of
+from ropewalk.engines.frameworks.torch.kernels import has_memory, memory_of
 from ropewalk.engines.memory import Job
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.shapes import FLOAT8_LIMITS, Shapes, check_shapes, dtype_name
@@ -44,7 +44,7 @@ def run(
     """Check and carry out a call. Every result is computed before any is written."""
     shapes = check_shapes(plan.geometry, form, operands)
     named = dict(zip(form.names, operands, strict=True))
-    if form.written and all(type(x) is Tensor and torch._C._has_storage(x) and not x.is_meta for x in operands):
+    if form.written and all(type(x) is Tensor and has_memory(x) for x in operands):
         memories = [memory_of(operands[index]) for index in (*range(len(operands)), *form.like)]
         Job(plan.geometry, form, shapes, memories).check_overlap(tuple(x.data_ptr() for x in operands))
     numbers = numbers._replace(offset=torch.full((), numbers.offset, dtype=torch.int64, device=operands[0].device))

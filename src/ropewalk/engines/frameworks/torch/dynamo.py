@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ropewalk.engines.frameworks.torch import private
 from ropewalk.engines.plan import Plan, decode
 from ropewalk.errors import RopeError
 
@@ -34,7 +35,7 @@ def _call(name: str, plans: tuple[int, ...], arguments: list[Any]) -> Any:
     try:
         return getattr(import_module(f"ropewalk.engines.{module}"), function)(*restored)
     except (RopeError, TypeError) as error:
-        if torch._guards.CompileContext.try_get() is None:
+        if not private.compiling():
             raise
         # This one makes the compiler fall back to eager mode, which raises the real error in its own type.
         raise NotImplementedError(str(error)) from error

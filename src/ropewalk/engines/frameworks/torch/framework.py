@@ -1,33 +1,25 @@
 """Choosing a path for each call."""
 
 import warnings
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
 from ropewalk.engines import generic
 from ropewalk.engines.form import Form, Numbers
 from ropewalk.engines.frameworks.base import Framework
-from ropewalk.engines.frameworks.torch import autograd, compiled, composite, kernels, sharded
+from ropewalk.engines.frameworks.torch import autograd, compiled, composite, kernels, private, sharded
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.values import check_which
 from ropewalk.errors import ArrayTypeError, RopeError
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
 _space = lru_cache(maxsize=None)(composite.Space)
-
-
-def _transformed() -> bool:
-    """Whether torch.func, forward AD or jit.trace is at work. None of them can see through a kernel."""
-    return _transforms_active() or forward_ad._current_level >= 0 or _is_tracing()
+_recorded: Callable[..., tuple[Tensor, ...]] = autograd.Rotation.apply
 
 
 @lru_cache(maxsize=256)
@@ -45,14 +37,24 @@ class _Torch(Framework):
 
     def tables(self, space: generic.Namespace, plan: Plan) -> generic.Tables:
         # Tensors made under a tracer or a transform belong to it, and must not outlive it.
-        return generic.Tables.of(space, plan) if _transformed() or _dispatch_modes() else _kept_tables(space, plan)
+        traced = private.transformed(()) or private.dispatch_modes()
+        return generic.Tables.of(space, plan) if traced else _kept_tables(space, plan)
 
     def run(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:
-        """Replay a recent call if it can. Otherwise bring the operands down to plain tensors, and pick an engine."""
-        if forward_ad._current_level < 0 and not _dispatch_modes():  # a replay notices every other mode by itself
-            for replay in kernels.recent.get(form, ()):
-                if (results := replay(plan, operands, numbers)) is not None:
-                    return results
+        """Repeat a recent launch if the call is like it, and otherwise choose an engine."""
+        for geometry, matches, requires_grad, launch in kernels.recent.get(form, ()):
+            if matches(*operands) and geometry == plan.geometry:
+                if private.dispatch_modes() or private.may_have_tangents(operands):  # `matches` sees all other modes
+                    break
+                if not (requires_grad and torch.is_grad_enabled()):
+                    return kernels.run(launch, plan, form, operands, numbers)
+                if autograd.has_backward(form, operands):
+                    return _recorded((self, partial(kernels.run, launch), plan, form, numbers), *operands)
+                break
+        return self._choose(plan, form, operands, numbers)
+
+    def _choose(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:
+        """Bring the operands down to plain tensors, and run the kernels, their operator or the generic engine."""
         if not all(isinstance(operand, Tensor) for operand in operands):
             space = self.space(operands[0])
             gathered = self.gather(plan, form, [_symbolic_as_tensor(x, operands[0].device) for x in operands])
@@ -71,19 +73,18 @@ class _Torch(Framework):
                 f"{tracked[0]} requires grad, and autograd cannot follow a write to {form.names[form.written[0]]}: "
                 "use the returned arrays, or call under torch.no_grad()"
             )
-        eager = not _dispatch_modes() and all(type(x) in _PLAIN for x in operands) and kernels.can_run(operands)
-        if _transformed():
+        if private.transformed(operands):
             return self.run_generic(plan, form, operands, numbers)
-        if not (eager or compiled.prefers_kernels(form, operands)):
-            return self.run_generic(plan, form, compiled.with_checked_indices(plan, form, operands), numbers)
-        constant = form.positions is None or not operands[form.names.index(form.positions)].requires_grad
-        record = partial(autograd.rotate, self) if form.linear and not form.written and constant else None
-        if eager and (record or not tracked):
-            return kernels.run(plan, form, operands, numbers, record)
-        if not tracked:
-            return compiled.run(plan, form, operands, numbers)
-        if record:
-            return record(plan, form, operands, numbers)
+        eager = not private.dispatch_modes() and all(type(x) in _PLAIN for x in operands) and kernels.can_run(operands)
+        if (eager or compiled.prefers_kernels(form, operands)) and (
+            not tracked or autograd.has_backward(form, operands)
+        ):
+            run = partial(kernels.run, kernels.prepare(plan.geometry, form, operands)) if eager else compiled.run
+            return (
+                _recorded((self, run, plan, form, numbers), *operands)
+                if tracked
+                else run(plan, form, operands, numbers)
+            )
         if "which" in form.names and eager and operands[0].is_cpu:
             check_which(operands[form.names.index("which")], plan.geometry.ropes)
         return self.run_generic(plan, form, compiled.with_checked_indices(plan, form, operands), numbers)
@@ -100,15 +101,15 @@ class _Torch(Framework):
     def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
         if sharded.is_sharded((positions,)):
             raise RopeError(f"{kind} takes plain tensors: pass the DTensor's to_local()")
-        watched = _transformed() or _dispatch_modes() or type(positions) is not Tensor or positions.requires_grad
-        if kind == "cos_sin" and not watched and kernels.can_run([positions]):
+        watched = private.transformed([positions]) or private.dispatch_modes() or positions.requires_grad
+        if kind == "cos_sin" and not watched and type(positions) is Tensor and kernels.can_run([positions]):
             return self.rotate_unit(plan, positions, shape, dtype)
         return super().evaluate(kind, plan, positions, shape, dtype)
 
     def run_generic(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:
         """The call as ordinary PyTorch operations."""
         space = self.space(*operands)
-        if not _is_tracing():
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return composite.run(space, plan, self.tables(space, plan), form, operands, numbers)
         with warnings.catch_warnings():
             # The checks compare traced sizes, and the frequencies are meant to be constants.
@@ -118,8 +119,11 @@ class _Torch(Framework):
 
 def _symbolic_as_tensor(value: Any, device: torch.device) -> Any:
     """torch.compile makes ints that change symbolic, and NumPy cannot hold those."""
-    symbolic = any(isinstance(leaf, torch.SymInt) for leaf in tree_leaves(value))
-    return torch.tensor(value, device=device) if symbolic else value
+    return torch.tensor(value, device=device) if _is_symbolic(value) else value
+
+
+def _is_symbolic(value: Any) -> bool:
+    return any(map(_is_symbolic, value)) if isinstance(value, list | tuple) else isinstance(value, torch.SymInt)
 
 
 def _check_devices(form: Form, operands: tuple[Tensor, ...]) -> None:

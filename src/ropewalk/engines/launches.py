@@ -1,0 +1,18 @@
+"""The one cache of launches, for every framework and device."""
+
+from collections.abc import Hashable
+
+from ropewalk.engines.memory import Launch
+
+MAX_LAUNCHES = 1024
+
+cache: dict[Hashable, Launch] = {}
+"""By the call's form, its geometry and its operands' shapes, strides, dtypes and device."""
+
+
+def keep(key: Hashable, launch: Launch) -> Launch:
+    """Add a launch, and return it. A full cache starts again, so that a hit has no order to keep up."""
+    if len(cache) >= MAX_LAUNCHES:
+        cache.clear()
+    cache[key] = launch
+    return launch
