@@ -1,3 +1,6 @@
+import io
+import re
+
 import numpy as np
 import pytest
 import reference
@@ -49,3 +52,44 @@ def test_nothing_is_float64(tmp_path):
     mx.export_function(records.append, calls, x, mx.arange(3))
     assert "float32" in str(records)
     assert "float64" not in str(records)
+
+
+def kernels(*results):
+    """The primitives of the fused graph that are not views."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *results)
+    found = re.findall(r'label ="(\w+)"', graph.getvalue())
+    return [name for name in found if name not in ("Reshape", "Slice", "Broadcast", "ExpandDims", "Squeeze", "Flatten")]
+
+
+@pytest.mark.parametrize("pairing", ["half", "interleaved"])
+@pytest.mark.parametrize(
+    ("dtype", "layout", "where"),
+    [("float32", "bhsd", {"offset": 1_000_003}), ("bfloat16", "bshd", {"positions": [[7], [2**31 - 1]], "scale": 0.5})],
+)
+def test_a_decode_step_is_one_kernel_an_array(pairing, dtype, layout, where):
+    rope, rng = rw.Rope(128, scaling=rw.YaRN(4, 64), pairing=pairing), np.random.default_rng(0)
+    arrays = [mx.array(rng.standard_normal((2, 1, heads, 128))).astype(getattr(mx, dtype)) for heads in (8, 2)]
+    given = [x.swapaxes(1, 2) if layout == "bhsd" else x for x in arrays]
+    mx.eval(given)
+    results = rope(*given, layout=layout, **where)
+    assert len(kernels(*results)) == 2, kernels(*results)
+    positions = np.array(where.get("positions", [where.get("offset")]))
+    for x, found in zip(arrays, results, strict=True):
+        expected = where.get("scale", 1) * reference.rotate(rope, np.array(x.astype(mx.float32)), positions)
+        reference.assert_close(np.array(found.astype(mx.float32)).reshape(x.shape), expected, dtype)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "bsd"])
+def test_a_decode_step_agrees_with_the_kernels_in_values_and_gradients(layout):
+    rope = rw.Rope(16, scaling=rw.YaRN(4, 64), rotary_dim=12, rotary_start=2)
+    offsets = np.random.default_rng(0).integers(-(2**40), 2**40, 6)
+    x = X.reshape({"bshd": (6, 1, 4, 16), "sbhd": (1, 6, 4, 16), "bsd": (6, 1, 64)}[layout])
+
+    def call(x):
+        return rope(x, offset=offsets, layout=layout, scale=0.5)
+
+    (found,), (gradient,) = mx.vjp(call, [mx.array(x)], [mx.array(call(x))])
+    assert_allclose(found, call(x), atol=5e-7)
+    squared_gain = np.array([1] * 2 + [rope.amplitude**2] * 12 + [1] * 2) / 4
+    assert_allclose(gradient, (X * squared_gain).reshape(x.shape), atol=1e-6)

@@ -106,7 +106,7 @@ def fused_tables(survey: Survey) -> dict[Kind, Table]:
             if kind not in tables:
                 tables[kind] = replace(survey.tables[kind], fusion=_probe_fusion(survey, kind, use, rope))
             positions = torch.arange(TOKENS, device="cpu")
-            deferred = as_tuple(Rotation(tables[kind], rope)(use.arrays[0], positions))[0]
+            deferred = Rotation(tables[kind], rope).deferred(positions)
             if not all(map(survey.close, as_tuple(deferred(*use.arrays)), use.outputs)):
                 raise RopeError("it cannot be patched, as its layers do not all rotate in one known way")
     return tables

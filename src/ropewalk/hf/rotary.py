@@ -1,5 +1,6 @@
 """What a model's rotary module returns once ropewalk computes it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from ropewalk.engines.frameworks.torch import FRAMEWORK, kernels, private
 from ropewalk.engines.layout import Layout
 from ropewalk.errors import RopeError
 from ropewalk.rope import Pairing, Rope
@@ -15,6 +17,7 @@ from ropewalk.rope import Pairing, Rope
 Style = Literal["halves", "neighbours", "pairs", "complex"]
 STYLES: tuple[Style, ...] = ("halves", "neighbours", "pairs", "complex")
 EXACT = 1e-5
+_PAST_LENGTH = "a position is past the length that this model was extended to"
 
 Layers = tuple[Rope | None, ...]
 Kind = str | None
@@ -77,25 +80,57 @@ class Rotation:
 
     def __call__(self, x: Tensor, positions: Tensor) -> Any:
         """What the rotary module returns."""
-        if self.table.fusion is None:
+        if self.table.fusion is None or _lacks_kernels(x):
             return self.cos_sin(x, positions)
-        deferred = DeferredRotation(self.rope, self.table.fusion, positions)
+        deferred = self.deferred(positions)
         return deferred if self.table.style == "complex" else (deferred, deferred)
+
+    def deferred(self, positions: Tensor) -> "DeferredRotation":
+        """What stands for the tables in a patched model."""
+        assert self.table.fusion is not None
+        return DeferredRotation(self.rope, self.table.fusion, positions)
 
     def cos_sin(self, x: Tensor, positions: Tensor) -> Any:
         """The stock module's output for hidden states `x` at `[B, S]` or `[axes, B, S]` positions."""
         if (axes := self._tabled.axis_of_pair) and positions.ndim == 2:
             positions = positions.expand(max(axes) + 1, -1, -1)
-        cos, sin = self._tabled.cos_sin(positions.to(x.device), torch.promote_types(x.dtype, torch.float32))
+        positions = positions.to(x.device)
+        if _lacks_kernels(x) and x.dtype != torch.float64 and not positions.is_floating_point():
+            return self._in_few_operations(x, positions)
+        cos, sin = self._tabled.cos_sin(positions, torch.promote_types(x.dtype, torch.float32))
         if self.table.style == "complex":
             return torch.complex(cos, sin)
         if not self.table.float32:
             cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+        return self._widened(cos), self._widened(sin)
+
+    def _widened(self, table: Tensor) -> Tensor:
         if self.table.style == "halves":
-            return torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)
-        if self.table.style == "neighbours":
-            return cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
-        return cos, sin
+            return torch.cat((table, table), -1)
+        return torch.stack((table, table), -1).flatten(-2) if self.table.style == "neighbours" else table
+
+    def _in_few_operations(self, x: Tensor, positions: Tensor) -> Any:
+        """`cos_sin` in no more operations than the stock module. The phase is still exact, and the angle within 4e-7."""
+        plan = self._tabled._fixed()
+        turns, _, amplitude = FRAMEWORK.tables(FRAMEWORK.space(x), plan)
+        if plan.geometry.axes and positions.ndim > 1:
+            phase = (positions.movedim(0, -1)[..., None] * turns[0]).sum(-2)
+        else:
+            phase = positions[..., None] * (turns[0].sum(0) if plan.geometry.axes else turns[0, 0])
+        # With a float32 factor, one operation both converts and scales.
+        angles = phase * torch.tensor(math.pi / 2**63, dtype=torch.float32, device="cpu")
+        if self.table.style == "complex":
+            return torch.polar(amplitude.float(), angles)
+        angles = self._widened(angles)
+        tables = angles.cos(), angles.sin()
+        if self._tabled.amplitude != 1:
+            tables = tables[0] * self._tabled.amplitude, tables[1] * self._tabled.amplitude
+        return tables if self.table.float32 else tuple(table.to(x.dtype) for table in tables)
+
+
+def _lacks_kernels(x: Tensor) -> bool:
+    """Whether each operation is a launch of its own. Tables and the family's apply function then take the fewest."""
+    return not torch.compiler.is_compiling() and not kernels.has_kernels([x])
 
 
 def rotations(tables: Mapping[Kind, Table], layers: Sequence[Rope | None]) -> dict[Kind, Rotation]:
@@ -167,10 +202,15 @@ def require_within(needed: int, length: int | None) -> None:
 
 
 def within(positions: Tensor, length: int) -> Tensor:
-    """`positions`, once they are known to be below `length`. A compiled graph checks them as it runs."""
+    """`positions`, which must be below `length`. An accelerator or a compiled graph checks them as it runs."""
     if not torch.compiler.is_compiling():
-        if not (positions.is_cuda and torch.cuda.is_current_stream_capturing()):
+        capturing = positions.is_cuda and torch.cuda.is_current_stream_capturing()
+        assertion = None if positions.is_cpu else private.device_assertion(positions.device)
+        # More tokens than positions is nearly always the mistake, and worth a wait: a failed assertion ends a process.
+        if assertion is None or (positions.shape[-1] > length and not capturing):
             require_within(int(positions.max()) + 1, length)
+        else:
+            assertion(positions.max() < length, _PAST_LENGTH)
         return positions
     if positions.is_cpu and not torch.compiler.is_exporting():
         return cast(Tensor, _within(positions, length))

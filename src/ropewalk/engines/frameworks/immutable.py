@@ -65,6 +65,12 @@ class Immutable(Framework):
         """A table or a NumPy scalar as an argument of a compiled function. It is kept for later calls."""
         raise NotImplementedError
 
+    def special_case(
+        self, space: generic.Namespace, geometry: Geometry, form: Form, shapes: Shapes, outlines: Sequence[Any]
+    ) -> Callable[..., Any] | None:
+        """A better function of (tables, arrays, offset, scalars) for this call than the generic engine, if any."""
+        return None
+
     def _prepare(
         self, space: generic.Namespace, geometry: Geometry, form: Form, *outlines: "_Outline"
     ) -> tuple[Callable[..., Any], Shapes]:
@@ -77,7 +83,7 @@ class Immutable(Framework):
             results = generic.run(space, geometry, generic.Tables(*tables), form, shapes, arrays, numbers)
             return [space.cast(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
-        return self.compile(rope), shapes
+        return self.special_case(space, geometry, form, shapes, outlines) or self.compile(rope), shapes
 
     def _adopt(self, space: generic.Namespace, name: str, values: np.ndarray) -> Any:
         """A host array as the framework's, with nothing wrapped or rounded away."""

@@ -10,17 +10,26 @@ from torch import Tensor
 from ropewalk.engines import generic
 from ropewalk.engines.form import Form, Numbers, plain_form
 from ropewalk.engines.frameworks.torch.kernels import has_memory, memory_of
+from ropewalk.engines.frameworks.torch.private import isolated
 from ropewalk.engines.memory import Job
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.shapes import FLOAT8_LIMITS, Shapes, check_shapes, dtype_name
 from ropewalk.engines.values import capacity
 
 
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.ones(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
 class Space(generic.Namespace):
     """PyTorch on one device."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(torch, float64=device.type != "mps")
+        super().__init__(torch, float64=device.type in ("cpu", "cuda", "meta") or isolated(_has_float64, device))
         self.device = device
 
     def cast(self, array: Any, dtype: str) -> Any:
