@@ -17,9 +17,9 @@ from triton.backends.compiler import GPUTarget
 
 import ropewalk as rw
 from ropewalk.engines import launches
-from ropewalk.engines.frameworks.torch import kernels
 from ropewalk.engines.gpu import attention_launch, decode, kernel, prompt
 from ropewalk.engines.gpu.launch import prepare
+from ropewalk.frameworks.torch import kernels
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ropewalk.engines import launches
-from ropewalk.engines.frameworks.torch import kernels
+from ropewalk.frameworks.torch import kernels
 
 MUTABLE = ["numpy", "torch", "generic", "triton"]
 ALL = [*MUTABLE, "jax", "mlx"]

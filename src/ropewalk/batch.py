@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-from ropewalk.engines import frameworks
-from ropewalk.engines.dispatch import eagerly, rotate
+from ropewalk import frameworks
 from ropewalk.engines.layout import Layout
 from ropewalk.engines.plan import Plan
 from ropewalk.errors import RopeError
+from ropewalk.frameworks.dispatch import eagerly, rotate
 from ropewalk.rope import Array, Rope, Scale, require_same_geometry
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ropewalk import frameworks
 from ropewalk.axes import MAX_AXES
-from ropewalk.engines import frameworks
 from ropewalk.errors import RopeError, each, integer, positive
 from ropewalk.positions import host_integers
 
@@ -71,7 +71,7 @@ def mrope_positions(
     for kind, grids in waiting.items():
         if grids:
             raise RopeError(f"{_KINDS[kind]} has more frames than token_types has tokens for: is merge={merge} right?")
-    space = framework.space(like)
+    space = framework.namespace(like)
     return space.constant(space.fitted("positions", positions))
 
 

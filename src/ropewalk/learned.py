@@ -2,9 +2,9 @@
 
 from typing import Any, TypeVar, overload
 
-from ropewalk.engines.dispatch import turn
 from ropewalk.engines.layout import Layout
 from ropewalk.errors import integer
+from ropewalk.frameworks.dispatch import turn
 from ropewalk.rope import Pairing, check_pairing
 
 Array = TypeVar("Array")

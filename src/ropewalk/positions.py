@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ropewalk.engines import frameworks
+from ropewalk import frameworks
 from ropewalk.engines.shapes import INTEGERS, dtype_name
 from ropewalk.errors import ArrayTypeError, RopeError, integer
 
@@ -49,7 +49,7 @@ def packed_positions(cu_seqlens: Any, offsets: Any = None, *, cp_rank: int = 0, 
         starts = (starts[:, None] + chunks[:, None] * [cp_rank, 2 * cp_size - 1 - cp_rank]).ravel()
         lengths = chunks.repeat(2)
     positions = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
-    space = framework.space(like)
+    space = framework.namespace(like)
     return space.constant(space.fitted("positions", positions))
 
 

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 
+from ropewalk import frameworks
 from ropewalk.axes import MAX_AXES, MAX_HEAD_DIM, Axial, mrope
-from ropewalk.engines import frameworks
-from ropewalk.engines.dispatch import eagerly, in_dynamo, move, query_scale, rotate, table
 from ropewalk.engines.layout import Layout
 from ropewalk.engines.plan import Geometry, Plan
 from ropewalk.errors import RopeError, each, finite, flag, integer, positive
+from ropewalk.frameworks.dispatch import eagerly, in_dynamo, move, query_scale, rotate, table
 from ropewalk.scaling import Floats, Ladder, Scaling, describe, settle
 
 Array = TypeVar("Array")

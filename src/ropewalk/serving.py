@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ropewalk.batch import RopeBatch
-from ropewalk.engines.fused import attend
 from ropewalk.engines.layout import Layout
 from ropewalk.errors import RopeError
+from ropewalk.frameworks.fused import serving_call
 from ropewalk.rope import Array, Rope
 
 
@@ -58,7 +58,7 @@ def attention_inputs(
             raise RopeError("a RopeBatch needs which=, an index for each row or token")
     else:
         raise TypeError(f"rope must be a Rope or a RopeBatch, got {type(rope).__name__}")
-    return attend(  # type: ignore[no-any-return]
+    return serving_call(  # type: ignore[no-any-return]
         plan, q, k, v, layout, positions, offset, which, q_norm, k_norm, eps, norm_offset, q_scale, cache, slots,
         cache_scales, out,
     )  # fmt: skip

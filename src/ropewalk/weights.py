@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ropewalk.engines import frameworks
+from ropewalk import frameworks
 from ropewalk.errors import RopeError, integer
 from ropewalk.rope import Pairing, Rope, check_pairing
 
@@ -25,7 +25,7 @@ def permute_weights(weight: Array, rope: Rope, *, to: Pairing, axis: int = 0) ->
     array([0, 2, 4, 6, 1, 3, 5, 7])
     """
     array: Any = weight
-    space = frameworks.of("weight", array).space(array)
+    space = frameworks.of("weight", array).namespace(array)
     if not isinstance(rope, Rope):
         raise TypeError(f"rope must be a Rope, got {type(rope).__name__}")
     check_pairing("to", to)

@@ -20,8 +20,8 @@ from torch.testing import assert_close
 import ropewalk as rw
 from ropewalk.engines.cpu import compiler, formats
 from ropewalk.engines.cpu import private as numba_private
-from ropewalk.engines.frameworks import numpy as numpy_framework
-from ropewalk.engines.frameworks.torch import private
+from ropewalk.frameworks import numpy as numpy_framework
+from ropewalk.frameworks.torch import private
 
 ROPE = rw.Rope(16)
 X = torch.randn(5, 2, 16, generator=torch.Generator().manual_seed(0))

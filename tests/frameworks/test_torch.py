@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import ropewalk as rw
-from ropewalk.engines.form import plain_form
+from ropewalk.engines.signature import plain_signature
 
 ROPE = rw.Rope(16, scaling=rw.YaRN(4, 64), rotary_dim=12)
 POSITIONS = torch.tensor([3, -7, 2**31 - 1, 0, 100_000])
@@ -169,9 +169,9 @@ def test_the_operator_keeps_its_strides_under_a_dispatch_mode():
     q = inputs(heads=2048)[0].transpose(1, 2)
     compiled = torch.compile(lambda q: ROPE(q, offset=4, layout="bhsd") * 2, fullgraph=True)
     assert_close(compiled(q), ROPE(q, offset=4, layout="bhsd") * 2)
-    form = plain_form("bhsd", 1, False, False, 1, ())
+    form = plain_signature("bhsd", 1, False, False, 1, ())
     with FlopCounterMode(display=False):
-        (found,) = torch.ops.ropewalk.rotate([q], ROPE._plan.token, form.token, 4, [0.0, 0.0])
+        (found,) = torch.ops.ropewalk.rotate([q], ROPE._plan.serialized, form.serialized, 4, [0.0, 0.0])
     assert found.stride() == q.stride()
 
 

@@ -27,7 +27,7 @@ class Operations(TorchDispatchMode):
 
 def counted(model, ids):
     # Under a mode that it knows of, ropewalk would upload its constants again.
-    with torch.no_grad(), mock.patch("ropewalk.engines.frameworks.torch.private.dispatch_modes", int):
+    with torch.no_grad(), mock.patch("ropewalk.frameworks.torch.private.dispatch_modes", int):
         model(ids)
         with Operations() as operations:
             return model(ids).logits, operations.counts

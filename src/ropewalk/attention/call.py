@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ropewalk import frameworks
 from ropewalk.attention.blocks import Softmax, Tokens
 from ropewalk.attention.method import PLAIN, Method
 from ropewalk.attention.stepwise import Stepwise
-from ropewalk.engines import frameworks
-from ropewalk.engines.dispatch import in_dynamo
-from ropewalk.engines.frameworks.base import HOST_TYPES, Framework, host_array
 from ropewalk.engines.shapes import FLOATS, INTEGERS, dtype_name
 from ropewalk.errors import ArrayTypeError, RopeError, positive
+from ropewalk.frameworks.base import HOST_TYPES, Framework, host_array
+from ropewalk.frameworks.dispatch import in_dynamo
 from ropewalk.methods import MAX_LENGTH, Native
 from ropewalk.rope import Array, Rope
 from ropewalk.scaling import DynamicNTK, DynamicYaRN

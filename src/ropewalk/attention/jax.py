@@ -24,7 +24,7 @@ from ropewalk.attention.call import Columns
 from ropewalk.attention.method import Method
 from ropewalk.engines import generic
 from ropewalk.engines.decoding import HIDDEN, Schedule
-from ropewalk.engines.frameworks.jax import FRAMEWORK
+from ropewalk.frameworks.jax import FRAMEWORK
 from ropewalk.rope import Rope
 
 _FEW_KEYS = 16
@@ -135,14 +135,14 @@ class _Tiling:
 
     def cos_sin(self, which: Array, key_axis: Any, query_axis: Any, real: str) -> tuple[Array, Array]:
         """`[tokens, pairs]` tables for `[tokens]` positions on the two axes of a range."""
-        space = FRAMEWORK.space()
-        tables = generic.Tables(*map(jnp.asarray, FRAMEWORK.tables(space, self.schedule.plan)))
+        space = FRAMEWORK.namespace()
+        tables = generic.PlanArrays(*map(jnp.asarray, FRAMEWORK.plan_arrays(space, self.schedule.plan)))
         positions = generic.Positions(jnp.stack(jnp.broadcast_arrays(key_axis, query_axis)))
         return space.materialise(*generic.cos_sin(space, tables, positions, which, real))
 
     def turn(self, x: Array, cos: Array, sin: Array) -> Any:
         """Rotate `[..., tokens, channels]`."""
-        space, geometry = FRAMEWORK.space(), self.schedule.plan.geometry
+        space, geometry = FRAMEWORK.namespace(), self.schedule.plan.geometry
         matrix = generic.matrices(space, cos, sin, geometry.interleaved)
         return generic.turn(space, x, matrix, geometry.start, geometry.interleaved, generic.precision(x))
 

@@ -16,9 +16,9 @@ from ropewalk.attention.blocks import Backend, Part, Softmax, Tokens
 from ropewalk.attention.call import Columns, by_sequence
 from ropewalk.attention.method import END, Method, Range, Turn, ranges_of
 from ropewalk.engines import generic
-from ropewalk.engines.frameworks.mlx import FRAMEWORK
 from ropewalk.engines.plan import Plan, derive
 from ropewalk.engines.shapes import dtype_name
+from ropewalk.frameworks.mlx import FRAMEWORK
 from ropewalk.rope import Rope
 
 _FLASH_QUERIES = 2048
@@ -84,7 +84,7 @@ class _Backend(Backend):
     """
 
     def __init__(self, softmax: Softmax, out: mx.array) -> None:
-        super().__init__(FRAMEWORK.space(out), softmax)
+        super().__init__(FRAMEWORK.namespace(out), softmax)
         self.out, self._done = out, 0
         self._part: list[mx.array] = []
         self._gradients: list[mx.array] = []
@@ -233,5 +233,5 @@ def _cosines(positions: mx.array, turns: mx.array, quarters: mx.array, amplitude
 
 @mx.compile
 def _compiled_turn(x: mx.array, matrices: mx.array, start: int, interleaved: bool, dtype: str) -> mx.array:
-    turned: mx.array = generic.turn(FRAMEWORK.space(), x, matrices, start, interleaved, dtype)
+    turned: mx.array = generic.turn(FRAMEWORK.namespace(), x, matrices, start, interleaved, dtype)
     return turned

@@ -8,8 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 from ropewalk.attention.method import END, Method, Range, Turn
-from ropewalk.engines.frameworks import declare_static
 from ropewalk.errors import RopeError, finite, integer, non_negative
+from ropewalk.frameworks import declare_static
 from ropewalk.rope import Rope
 from ropewalk.scaling import settle
 

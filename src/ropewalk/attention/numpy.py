@@ -11,8 +11,8 @@ from ropewalk.attention.method import Method
 from ropewalk.engines.cpu import decode_launch
 from ropewalk.engines.cpu.decode_launch import Buffer
 from ropewalk.engines.decoding import has_kernel
-from ropewalk.engines.frameworks.numpy import FRAMEWORK
 from ropewalk.engines.shapes import dtype_name
+from ropewalk.frameworks.numpy import FRAMEWORK
 from ropewalk.rope import Rope
 
 
@@ -32,7 +32,7 @@ def attend(method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: An
         schedule = table.schedule_at(method, rope, spans)
         decode_launch.decode(schedule, spans, softmax.scale, None, None, dtype, buffers, openmp=False)
         return out
-    backend = Backend(FRAMEWORK.space(), softmax)
+    backend = Backend(FRAMEWORK.namespace(), softmax)
     for tokens, queries, keys in by_sequence(spans, q.shape[2]):
         blocks.attend(backend, method, rope, tokens, q[queries], k[keys], v[keys], out[queries])
     return out

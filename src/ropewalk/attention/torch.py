@@ -18,9 +18,9 @@ from ropewalk.attention.method import Method
 from ropewalk.engines.cpu import decode_launch
 from ropewalk.engines.cpu.decode_launch import Buffer
 from ropewalk.engines.decoding import Schedule, has_kernel
-from ropewalk.engines.frameworks.torch import FRAMEWORK, kernels, private
 from ropewalk.engines.shapes import dtype_name
 from ropewalk.errors import RopeError
+from ropewalk.frameworks.torch import FRAMEWORK, kernels, private
 from ropewalk.rope import Rope
 
 
@@ -37,7 +37,7 @@ class TorchBackend(Backend):
     """Flash attention wherever it applies. With gradients, a tile is computed again in the backward pass."""
 
     def __init__(self, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> None:
-        super().__init__(FRAMEWORK.space(q), softmax)
+        super().__init__(FRAMEWORK.namespace(q), softmax)
         self.width = -(-max(q.shape[3], v.shape[3]) // 8) * 8
         plain = softmax.cap is None and softmax.dropout is None and not _watched(q, k, v)
         self.flash = private.flash_attention(q.device, q.dtype, self.width) if plain else None

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable
 
-from ropewalk.engines.memory import Launch
+from ropewalk.engines.job import Launch
 
 MAX_LAUNCHES = 1024
 
 cache: dict[Hashable, Launch] = {}
-"""By the call's form, its geometry and its operands' shapes, strides, dtypes and device."""
+"""By the call's signature, its geometry and its operands' shapes, strides, dtypes and device."""
 
 
 def keep(key: Hashable, launch: Launch) -> Launch:

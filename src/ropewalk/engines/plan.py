@@ -38,7 +38,7 @@ class Plan:
         self.words = words
         self.address: int = words.ctypes.data
         # Compilers treat a string as one constant, and it means the same in every process.
-        self.token = f"{json.dumps(geometry)}{words.data.hex()}"
+        self.serialized = f"{json.dumps(geometry)}{words.data.hex()}"
 
     @classmethod
     def build(
@@ -84,9 +84,9 @@ class Plan:
 
 
 @lru_cache(maxsize=256)
-def decode(token: str) -> Plan:
-    """The plan whose `token` this is."""
-    header, bracket, digits = token.partition("]")
+def deserialize(text: str) -> Plan:
+    """The plan whose `serialized` this is."""
+    header, bracket, digits = text.partition("]")
     geometry = Geometry(*json.loads(header + bracket))
     return Plan(geometry, np.frombuffer(bytes.fromhex(digits), np.int64).reshape(geometry.ropes, -1).copy())
 

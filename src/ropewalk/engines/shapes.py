@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ropewalk.engines.form import PER_TOKEN, POSITIONS, Form, Stream
 from ropewalk.engines.layout import by_axis, cache_layout, check_layout, extents
 from ropewalk.engines.plan import Geometry
+from ropewalk.engines.signature import PER_TOKEN, POSITIONS, ArraySpec, CallSignature
 from ropewalk.errors import ArrayTypeError, RopeError
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 FLOAT8_LIMITS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (64, 32, 16, 8))
+
+Sizes = tuple[int, ...]
 
 _dtype_names: dict[type, dict[Any, str]] = {}
 
@@ -21,47 +23,40 @@ def dtype_name(dtype: Any) -> str:
     return names.get(dtype) or names.setdefault(dtype, str(dtype).rpartition(".")[2])
 
 
-class Heads(NamedTuple):
-    """An array of heads: its layout, and its sizes as (b, s, h, d)."""
-
-    layout: str
-    sizes: tuple[int, ...]
-
-
 class Shapes(NamedTuple):
     """A checked call."""
 
     batch: int
     seq: int
-    heads: dict[str, Heads]
-    """Sources, targets and caches, by name."""
+    heads: dict[str, Sizes]
+    """Sources, targets and caches by name, each as (b, s, h, d)."""
     per_token: dict[str, tuple[int, int, int]]
     """Per-token operands as (axes, batch, seq), with 1 where they broadcast."""
 
 
-def check_shapes(geometry: Geometry, form: Form, operands: Sequence[Any]) -> Shapes:
+def check_shapes(geometry: Geometry, signature: CallSignature, operands: Sequence[Any]) -> Shapes:
     """Raise unless the operands fit together. Only their `shape` and `dtype` are read."""
-    named = dict(zip(form.names, operands, strict=True))
-    heads: dict[str, Heads] = {}
-    for stream in form.streams:
-        heads |= _check_stream(geometry, form, stream, named)
-    first = form.streams[0].source
-    batch, seq = heads[first].sizes[:2]
-    for name in (stream.source for stream in form.streams):
-        if heads[name].sizes[:2] != (batch, seq):
+    named = dict(zip(signature.names, operands, strict=True))
+    heads: dict[str, Sizes] = {}
+    for spec in signature.specs:
+        heads |= _check_array(geometry, signature, spec, named)
+    first = signature.specs[0].source
+    batch, seq = heads[first][:2]
+    for name in (spec.source for spec in signature.specs):
+        if heads[name][:2] != (batch, seq):
             raise RopeError(
-                f"{first} and {name} must hold the same tokens, but in layout {form.layout!r} their shapes are "
+                f"{first} and {name} must hold the same tokens, but in layout {signature.layout!r} their shapes are "
                 f"{tuple(named[first].shape)} and {tuple(named[name].shape)}"
             )
-    packed = "t" in form.layout
-    if form.gathers:
+    packed = "t" in signature.layout
+    if signature.gathers:
         chosen = tuple(named["slots"].shape)
         if len(chosen) not in (1, 2):
             raise RopeError(f"slots must have shape [N] or [B, S], got {chosen}")
         packed, (batch, seq) = len(chosen) == 1, (1, *chosen)[-2:]
     per_token = {
         name: _check_per_token(name, named[name], geometry.axes, packed, batch, seq)
-        for name in form.names
+        for name in signature.names
         if name in PER_TOKEN
     }
     return Shapes(batch, seq, heads, per_token)
@@ -110,39 +105,38 @@ def _check_dtype(name: str, array: Any, allowed: Sequence[str]) -> str:
     return found
 
 
-def _check_stream(geometry: Geometry, form: Form, stream: Stream, named: dict[str, Any]) -> dict[str, Heads]:
-    source = named[stream.source]
-    dtype = _check_dtype(stream.source, source, (*FLOATS, *FLOAT8_LIMITS) if form.gathers else FLOATS)
-    width = geometry.head_dim if stream.rotates else None
+def _check_array(
+    geometry: Geometry, signature: CallSignature, spec: ArraySpec, named: dict[str, Any]
+) -> dict[str, Sizes]:
+    source = named[spec.source]
+    dtype = _check_dtype(spec.source, source, (*FLOATS, *FLOAT8_LIMITS) if signature.gathers else FLOATS)
+    width = geometry.head_dim if spec.rotates else None
     found = {}
-    if stream.cache is not None and not form.gathers:
-        cache = named[stream.cache]
-        _check_dtype(stream.cache, cache, (dtype, *FLOAT8_LIMITS))
-        layout = cache_layout(stream.cache, cache.shape)
-        found[stream.cache] = Heads(layout, extents(stream.cache, layout, cache.shape, width))
+    if spec.cache is not None and not signature.gathers:
+        cache = named[spec.cache]
+        _check_dtype(spec.cache, cache, (dtype, *FLOAT8_LIMITS))
+        layout = cache_layout(spec.cache, cache.shape)
+        found[spec.cache] = extents(spec.cache, layout, cache.shape, width)
         # Values may be wider or narrower than keys, and when flattened only their cache says how wide.
-        width = width if stream.rotates or "h" in form.layout else max(cache.shape[-1], 1)
-    own = found[stream.source] = Heads(form.layout, extents(stream.source, form.layout, source.shape, width))
-    if stream.cache is not None and found[stream.cache].sizes[2:] != own.sizes[2:]:
+        width = width if spec.rotates or "h" in signature.layout else max(cache.shape[-1], 1)
+    own = found[spec.source] = extents(spec.source, signature.layout, source.shape, width)
+    if spec.cache is not None and found[spec.cache][2:] != own[2:]:
         raise RopeError(
-            f"{stream.cache} has shape {tuple(named[stream.cache].shape)}, "
-            f"but {stream.source} has {own.sizes[2]} heads of {own.sizes[3]}"
+            f"{spec.cache} has shape {tuple(named[spec.cache].shape)}, but {spec.source} has {own[2]} heads of {own[3]}"
         )
-    if stream.target is not None:
-        found[stream.target] = own
-        if (out := named.get(stream.target)) is not None:
-            _check_dtype(stream.target, out, (dtype,))
+    if spec.target is not None:
+        found[spec.target] = own
+        if (out := named.get(spec.target)) is not None:
+            _check_dtype(spec.target, out, (dtype,))
             if tuple(out.shape) != tuple(source.shape):
                 raise RopeError(
-                    f"{stream.target} has shape {tuple(out.shape)}, but {stream.source} has {tuple(source.shape)}"
+                    f"{spec.target} has shape {tuple(out.shape)}, but {spec.source} has {tuple(source.shape)}"
                 )
-    if stream.norm is not None:
-        weight = named[stream.norm]
-        _check_dtype(stream.norm, weight, FLOATS)
+    if spec.norm is not None:
+        weight = named[spec.norm]
+        _check_dtype(spec.norm, weight, FLOATS)
         if tuple(weight.shape) != (width,):
-            raise RopeError(
-                f"{stream.norm} must be one weight per channel, shape ({width},), got {tuple(weight.shape)}"
-            )
+            raise RopeError(f"{spec.norm} must be one weight per channel, shape ({width},), got {tuple(weight.shape)}")
     return found
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ropewalk.engines.form import Form
 from ropewalk.engines.shapes import Shapes
+from ropewalk.engines.signature import CallSignature
 from ropewalk.errors import RopeError
 
 
-def capacity(form: Form, shapes: Shapes) -> int:
+def capacity(signature: CallSignature, shapes: Shapes) -> int:
     """How many slots the call's caches have; 0 without a cache."""
-    pages = [shapes.heads[stream.cache].sizes[:2] for stream in form.streams if stream.cache]
+    pages = [shapes.heads[spec.cache][:2] for spec in signature.specs if spec.cache]
     if any(other != pages[0] for other in pages):
         raise RopeError(f"the key and value caches must have the same (pages, slots), got {pages[0]} and {pages[1]}")
     return pages[0][0] * pages[0][1] if pages else 0

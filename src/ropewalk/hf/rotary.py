@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ropewalk.engines.frameworks.torch import FRAMEWORK, kernels, private
 from ropewalk.engines.layout import Layout
 from ropewalk.errors import RopeError
+from ropewalk.frameworks.torch import FRAMEWORK, kernels, private
 from ropewalk.rope import Pairing, Rope
 
 Style = Literal["halves", "neighbours", "pairs", "complex"]
@@ -110,9 +110,9 @@ class Rotation:
         return torch.stack((table, table), -1).flatten(-2) if self.table.style == "neighbours" else table
 
     def _in_few_operations(self, x: Tensor, positions: Tensor) -> Any:
-        """`cos_sin` in no more operations than the stock module. The phase is still exact, and the angle within 4e-7."""
+        """`cos_sin` in no more operations than the stock module. The phase is exact, and the angle within 4e-7."""
         plan = self._tabled._fixed()
-        turns, _, amplitude = FRAMEWORK.tables(FRAMEWORK.space(x), plan)
+        turns, _, amplitude = FRAMEWORK.plan_arrays(FRAMEWORK.namespace(x), plan)
         if plan.geometry.axes and positions.ndim > 1:
             phase = (positions.movedim(0, -1)[..., None] * turns[0]).sum(-2)
         else:

@@ -11,9 +11,9 @@ import numpy as np
 
 from ropewalk.engines.cpu import threads
 from ropewalk.engines.cpu.records import CALL, JOB, NUMBER_KINDS, PASS, Variant, offset_of
-from ropewalk.engines.form import Numbers, Stream
-from ropewalk.engines.memory import Job, Launch
+from ropewalk.engines.job import Job, Launch
 from ropewalk.engines.plan import Plan
+from ropewalk.engines.signature import ArraySpec, Scalars
 from ropewalk.engines.values import check_finite, check_slots, check_which
 
 TABLE_BYTES = 16384
@@ -32,10 +32,10 @@ _FAILED = offset_of(CALL, "failed")
 
 def prepare(job: Job, openmp: bool) -> Launch:
     """The launch of a job. With `openmp` it may use PyTorch's threads."""
-    form, tokens = job.form, job.shapes.batch * job.shapes.seq
+    signature, tokens = job.signature, job.shapes.batch * job.shapes.seq
     size = sum(
-        tokens * math.prod(job.shapes.heads[stream.source].sizes[2:]) * job.memory[stream.source].itemsize
-        for stream in form.streams
+        tokens * math.prod(job.shapes.heads[spec.source][2:]) * job.meta[spec.source].itemsize
+        for spec in signature.specs
     )
     if not size:
         return lambda *_: None
@@ -43,20 +43,20 @@ def prepare(job: Job, openmp: bool) -> Launch:
 
     records = _describe(job, streaming=False)
     address = records.buffer_info()[0]
-    gain_count = len(form.streams) if any(stream.scaled for stream in form.streams) else 0
+    gain_count = len(signature.specs) if any(spec.scaled for spec in signature.specs) else 0
     pack = struct.Struct(f"16x4q2d{len(job.names)}Q{gain_count}d").pack
-    written, verified, check_values = bool(form.written), job.verified, _value_check(job)
+    written, verified, check_values = bool(signature.written), job.verified, _value_check(job)
     streamed = _Streamed(job) if size >= STREAMING_BYTES else None
     small, drive_address = size < 2 * OPENMP_BYTES, compiler.driver()
     # A small job keeps the GIL. Without declared arguments, ctypes passes bytes as a pointer at the least cost.
     drive = (ctypes.PYFUNCTYPE if small else ctypes.CFUNCTYPE)(None)(drive_address)
 
-    def launch(plan: Plan, arrays: Sequence[Any], pointers: tuple[int, ...], numbers: Numbers) -> None:
+    def launch(plan: Plan, arrays: Sequence[Any], pointers: tuple[int, ...], scalars: Scalars) -> None:
         if written and pointers not in verified:
             job.check_overlap(pointers)
         if check_values:
             check_values(arrays)
-        offset, eps, norm_offset, gains = numbers
+        offset, eps, norm_offset, gains = scalars
         # The kernels count and report in this fresh bytes object, which nothing else sees.
         if small:
             call = pack(*(1, address, plan.address, offset, eps, norm_offset) + pointers + gains)  # noqa: RUF005
@@ -78,13 +78,13 @@ def prepare(job: Job, openmp: bool) -> Launch:
 
 
 def _has_float_positions(job: Job) -> bool:
-    return job.form.positions is not None and "float" in job.memory[job.form.positions].dtype
+    return job.signature.positions is not None and "float" in job.meta[job.signature.positions].dtype
 
 
 def _value_check(job: Job) -> Callable[[Sequence[Any]], None] | None:
     """What must be checked in the arrays' values on every call, if anything."""
     slots = job.names.index("slots") if "slots" in job.names else None
-    positions = job.names.index(job.form.positions) if _has_float_positions(job) else None
+    positions = job.names.index(job.signature.positions) if _has_float_positions(job) else None
 
     def check(arrays: Sequence[Any]) -> None:
         if slots is not None:
@@ -104,17 +104,17 @@ class _Streamed:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.records: array[int] | None = None
-        geometry, streams = job.geometry, job.form.streams
+        geometry, specs = job.geometry, job.signature.specs
         self.pairs = [
-            (job.names.index(s.source), job.names.index(s.target)) for s in streams if s.target in job.form.names
+            (job.names.index(s.source), job.names.index(s.target)) for s in specs if s.target in job.signature.names
         ]
         self.possible = (
-            len(self.pairs) == len(streams)
-            and job.form.linear
+            len(self.pairs) == len(specs)
+            and job.signature.linear
             and all(
                 size % 64 == 0
-                for stream in streams
-                for *outer, channel in [job.strides(str(stream.target))]
+                for spec in specs
+                for *outer, channel in [job.strides(str(spec.target))]
                 for size in (*outer, *(channel * n for n in (geometry.start, geometry.pairs, geometry.head_dim)))
             )
         )
@@ -128,23 +128,23 @@ class _Streamed:
 
 def _describe(job: Job, streaming: bool) -> "array[int]":
     """The JOB record and those that follow it."""
-    form, shapes, geometry = job.form, job.shapes, job.geometry
+    signature, shapes, geometry = job.signature, job.shapes, job.geometry
     # The cache goes first: the other target may be the source itself.
     passes = [
-        _describe_pass(job, index, stream, target, streaming)
-        for index, stream in enumerate(form.streams)
-        for target in dict.fromkeys((stream.cache, stream.target))
+        _describe_pass(job, index, spec, target, streaming)
+        for index, spec in enumerate(signature.specs)
+        for target in dict.fromkeys((spec.cache, spec.target))
         if target is not None
     ]
     table_row = 2 * geometry.pairs * (8 if job.double else 4)
     words = _fields(
-        JOB, batch=shapes.batch, seq=shapes.seq, step=form.step, axes=max(geometry.axes, 1), pairs=geometry.pairs,
+        JOB, batch=shapes.batch, seq=shapes.seq, step=signature.step, axes=max(geometry.axes, 1), pairs=geometry.pairs,
         ropes=geometry.ropes, float_positions=_has_float_positions(job), tile=max(TABLE_BYTES // table_row, 1),
         table_row=table_row, capacity=job.capacity, passes=len(passes),
     )  # fmt: skip
-    for name in (form.positions, "which", "slots", "q_scale"):
+    for name in (signature.positions, "which", "slots", "q_scale"):
         if name in job.names:
-            words += [_word(job, name), NUMBER_KINDS.index(job.memory[name].dtype), *job.strides(name)]
+            words += [_word(job, name), NUMBER_KINDS.index(job.meta[name].dtype), *job.strides(name)]
         else:
             words += [0, -1, 0, 0, 0]
     return array("q", sum(passes, words))
@@ -158,21 +158,21 @@ def _word(job: Job, name: str | None) -> int:
     return 0 if name is None else _FIRST_POINTER + job.names.index(name)
 
 
-def _describe_pass(job: Job, index: int, stream: Stream, target: str, streaming: bool) -> list[int]:
+def _describe_pass(job: Job, index: int, spec: ArraySpec, target: str, streaming: bool) -> list[int]:
     from ropewalk.engines.cpu import compiler
 
-    geometry, memory = job.geometry, job.memory
-    heads, width = job.shapes.heads[stream.source].sizes[2:]
-    source_strides, target_strides = job.strides(stream.source), job.strides(target)
-    to_cache = target == stream.cache
-    has_gain = stream.scaled and (to_cache or stream.cache is None)
-    pairing = ("interleaved" if geometry.interleaved else "half") if stream.rotates else None
-    dtype = memory[stream.source].dtype
-    names = [name for name in (stream.source, target, stream.norm) if name is not None]
-    strided = any(memory[name].strides[-1] != memory[name].itemsize for name in names)
-    norm = None if stream.norm is None else memory[stream.norm]
+    geometry, meta = job.geometry, job.meta
+    heads, width = job.shapes.heads[spec.source][2:]
+    source_strides, target_strides = job.strides(spec.source), job.strides(target)
+    to_cache = target == spec.cache
+    has_gain = spec.scaled and (to_cache or spec.cache is None)
+    pairing = ("interleaved" if geometry.interleaved else "half") if spec.rotates else None
+    dtype = meta[spec.source].dtype
+    names = [name for name in (spec.source, target, spec.norm) if name is not None]
+    strided = any(meta[name].strides[-1] != meta[name].itemsize for name in names)
+    norm = None if spec.norm is None else meta[spec.norm]
     variant = Variant(
-        dtype, memory[target].dtype, norm and norm.dtype, pairing, has_gain or stream.token_scaled, strided, streaming
+        dtype, meta[target].dtype, norm and norm.dtype, pairing, has_gain or spec.token_scaled, strided, streaming
     )
     # Follow memory: where a head's tokens lie together, as in "bhsd", the inner loop runs over tokens.
     by_head = heads == 1 or 0 < abs(target_strides[1]) < abs(target_strides[2])
@@ -183,16 +183,16 @@ def _describe_pass(job: Job, index: int, stream: Stream, target: str, streaming:
         rows=compiler.rows_kernel(variant),
         heads=heads,
         width=width,
-        start=geometry.start * stream.rotates,
-        pairs=geometry.pairs * stream.rotates,
-        by_head=by_head and not to_cache and not stream.token_scaled,
+        start=geometry.start * spec.rotates,
+        pairs=geometry.pairs * spec.rotates,
+        by_head=by_head and not to_cache and not spec.token_scaled,
         gain=_FIRST_POINTER + len(job.names) + index if has_gain else 0,
-        token_scaled=stream.token_scaled,
-        page_size=max(job.shapes.heads[target].sizes[1], 1) if to_cache else 0,
-        gathers=job.form.gathers,
-        norm=_word(job, stream.norm),
+        token_scaled=spec.token_scaled,
+        page_size=max(job.shapes.heads[target][1], 1) if to_cache else 0,
+        gathers=job.signature.gathers,
+        norm=_word(job, spec.norm),
         norm_channel=norm.strides[0] if norm else 0,
-        source=_word(job, stream.source),
+        source=_word(job, spec.source),
         target=_word(job, target),
         **{f"source_{axis}": stride for axis, stride in zip(axes, source_strides, strict=True)},
         **{f"target_{axis}": stride for axis, stride in zip(axes, target_strides, strict=True)},

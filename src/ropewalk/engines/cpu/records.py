@@ -23,7 +23,7 @@ def offset_of(record: np.dtype[np.void], name: str) -> int:
 
 
 CALL = _record("ticket failed parts job plan offset", "eps norm_offset")
-"""Packed for each call, and followed by the pointer of each array, then the gain of each stream."""
+"""Packed for each call, and followed by the pointer of each array, then the gain of each array."""
 
 JOB = _record("batch seq step axes pairs ropes float_positions tile table_row capacity passes")
 """Prepared once, and followed by a TOKENS for positions, which, slots and q_scale, then by each PASS."""

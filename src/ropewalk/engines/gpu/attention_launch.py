@@ -38,7 +38,7 @@ def _tables(schedule: Schedule, device: torch.device) -> tuple[Tensor, ...]:
     fields = [schedule.ranges[name] for name in schedule.ranges.dtype.names or ()]
     words = np.stack([x if x.dtype.kind == "i" else x.astype(np.float32).view(np.int32) for x in fields], axis=-1)
     stops, table = (torch.tensor(x, device=device) for x in (schedule.stops, words))
-    return stops, table, upload(schedule.plan.token, device, False)
+    return stops, table, upload(schedule.plan.serialized, device, False)
 
 
 @lru_cache(maxsize=16)

@@ -18,8 +18,8 @@ _TURN = tl.constexpr(2 * math.pi)
 
 
 @dataclass(frozen=True)
-class Side:
-    """One stream, as constants. Arrays are indices into the kernel's `arrays`, and -1 if absent."""
+class ArrayConfig:
+    """An `ArraySpec` as constants. Arrays are indices into the kernel's `arrays`, and -1 if absent."""
 
     source: int
     target: int
@@ -39,10 +39,10 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Spec:
+class KernelConfig:
     """All that a launch is compiled for."""
 
-    sides: tuple[Side, ...]
+    arrays: tuple[ArrayConfig, ...]
     positions: int
     which: int
     slots: int
@@ -187,59 +187,59 @@ def _turn_heads(
     row: tl.tensor, s: tl.tensor, live: tl.tensor, page: tl.tensor, in_page: tl.tensor, stored: tl.tensor,
     group: tl.tensor, INDEX: tl.constexpr, SPEC: tl.constexpr,
 ) -> None:  # fmt: skip
-    SIDE: tl.constexpr = SPEC.sides[INDEX]
-    END: tl.constexpr = SIDE.start + 2 * SIDE.pairs
+    X: tl.constexpr = SPEC.arrays[INDEX]
+    END: tl.constexpr = X.start + 2 * X.pairs
     # A head is cut into pieces: the rotated ones first, then those that pass through, `lanes` channels at a time.
-    ROTATED: tl.constexpr = 0 if SIDE.pairs == 0 else 1 if SPEC.interleaved else 2
-    BEFORE: tl.constexpr = (SIDE.start + SPEC.lanes - 1) // SPEC.lanes
-    PIECES: tl.constexpr = ROTATED + BEFORE + (SIDE.width - END + SPEC.lanes - 1) // SPEC.lanes
+    ROTATED: tl.constexpr = 0 if X.pairs == 0 else 1 if SPEC.interleaved else 2
+    BEFORE: tl.constexpr = (X.start + SPEC.lanes - 1) // SPEC.lanes
+    PIECES: tl.constexpr = ROTATED + BEFORE + (X.width - END + SPEC.lanes - 1) // SPEC.lanes
     lane = tl.arange(0, SPEC.lanes)[None, :]
     channels, masks = (), ()
     for piece in tl.static_range(PIECES):
         if piece < ROTATED and SPEC.interleaved:
-            channel = SIDE.start + tl.arange(0, 2 * SPEC.lanes)[None, :]
+            channel = X.start + tl.arange(0, 2 * SPEC.lanes)[None, :]
             inside = channel < END
         elif piece < ROTATED:
-            channel = SIDE.start + piece * SIDE.pairs + lane
-            inside = lane < SIDE.pairs
+            channel = X.start + piece * X.pairs + lane
+            inside = lane < X.pairs
         elif piece < ROTATED + BEFORE:
             channel = (piece - ROTATED) * SPEC.lanes + lane
-            inside = channel < SIDE.start
+            inside = channel < X.start
         else:
             channel = END + (piece - ROTATED - BEFORE) * SPEC.lanes + lane
-            inside = channel < SIDE.width
+            inside = channel < X.width
         channels, masks = channels + (channel,), masks + (inside,)
 
     if SPEC.gathers:
         row, s, live = page, in_page, stored
-    source = _rows(arrays, strides, SIDE.source, row, s, SPEC)
-    if SIDE.token_scaled:
+    source = _rows(arrays, strides, X.source, row, s, SPEC)
+    if X.token_scaled:
         gain *= _per_token(arrays, strides, SPEC.q_scale, 0, row, s, live).to(cos.dtype)
-    if SIDE.gain >= 0 and SIDE.cache < 0:
-        gain *= _real(reals, SIDE.gain, SPEC)
+    if X.gain >= 0 and X.cache < 0:
+        gain *= _real(reals, X.gain, SPEC)
     weights = ()
-    if SIDE.norm >= 0:
+    if X.norm >= 0:
         for piece in tl.static_range(PIECES):
-            at = arrays[SIDE.norm] + channels[piece].to(tl.int64) * strides[SIDE.norm][0]
+            at = arrays[X.norm] + channels[piece].to(tl.int64) * strides[X.norm][0]
             weights = weights + (tl.load(at, mask=masks[piece]).to(cos.dtype) + _real(reals, 1, SPEC),)
 
-    first = (group - SIDE.first_group) * SPEC.group_heads
-    for index in range(first, tl.minimum(first + SPEC.group_heads, SIDE.heads)):
+    first = (group - X.first_group) * SPEC.group_heads
+    for index in range(first, tl.minimum(first + SPEC.group_heads, X.heads)):
         head = tl.cast(index, tl.int64)
         # Every load comes before any store, as the target may be the source.
         values = ()
         for piece in tl.static_range(PIECES):
-            pointers = _at(source, strides, SIDE.source, head, channels[piece], SPEC)
+            pointers = _at(source, strides, X.source, head, channels[piece], SPEC)
             values = values + (tl.load(pointers, mask=live & masks[piece], other=0.0).to(cos.dtype),)
         factor = gain
-        if SIDE.norm >= 0:
+        if X.norm >= 0:
             squares = tl.zeros_like(gain)
             weighted = ()
             for piece in tl.static_range(PIECES):
                 squares += tl.sum(values[piece] * values[piece], axis=1, keep_dims=True)
                 weighted = weighted + (values[piece] * weights[piece],)
             values = weighted
-            factor = gain / tl.sqrt(squares / SIDE.width + _real(reals, 0, SPEC))
+            factor = gain / tl.sqrt(squares / X.width + _real(reals, 0, SPEC))
         if ROTATED == 1:
             x, y = tl.split(tl.reshape(values[0], (SPEC.tokens, SPEC.lanes, 2)))
         elif ROTATED == 2:
@@ -253,19 +253,19 @@ def _turn_heads(
                 value = tl.interleave(turned[0], turned[1]) * factor
             else:
                 value = turned[piece] * factor
-            if SIDE.target >= 0:
-                target = _rows(arrays, strides, SIDE.target, row, s, SPEC)
-                tl.store(_at(target, strides, SIDE.target, head, channels[piece], SPEC), value, live & masks[piece])
-            if SIDE.cache >= 0:
-                if SIDE.gain >= 0:
-                    value *= _real(reals, SIDE.gain, SPEC)
-                if SIDE.limit > 0:
-                    value = tl.where(value > SIDE.limit, SIDE.limit, tl.where(value < -SIDE.limit, -SIDE.limit, value))
+            if X.target >= 0:
+                target = _rows(arrays, strides, X.target, row, s, SPEC)
+                tl.store(_at(target, strides, X.target, head, channels[piece], SPEC), value, live & masks[piece])
+            if X.cache >= 0:
+                if X.gain >= 0:
+                    value *= _real(reals, X.gain, SPEC)
+                if X.limit > 0:
+                    value = tl.where(value > X.limit, X.limit, tl.where(value < -X.limit, -X.limit, value))
                     value = value.to(tl.float32)
-                    if arrays[SIDE.cache].dtype.element_ty == tl.float8e5:
+                    if arrays[X.cache].dtype.element_ty == tl.float8e5:
                         value = _to_e5m2(value)
-                cache = _rows(arrays, strides, SIDE.cache, page, in_page, SPEC)
-                tl.store(_at(cache, strides, SIDE.cache, head, channels[piece], SPEC), value, stored & masks[piece])
+                cache = _rows(arrays, strides, X.cache, page, in_page, SPEC)
+                tl.store(_at(cache, strides, X.cache, head, channels[piece], SPEC), value, stored & masks[piece])
 
 
 @triton.jit(do_not_specialize=["offset", "tokens", "seq", "page_size", "capacity"])
@@ -296,7 +296,7 @@ def rotate(
     gain = tl.full((SPEC.tokens, 1), 1, cos.dtype)
     if SPEC.which >= 0 or SPEC.slots >= 0:
         gain = tl.where(valid, gain, float("nan"))
-    SIDES: tl.constexpr = len(SPEC.sides)
-    for index in tl.static_range(SIDES):
-        if (group >= SPEC.sides[index].first_group) & (group < SPEC.sides[index].end_group):
+    COUNT: tl.constexpr = len(SPEC.arrays)
+    for index in tl.static_range(COUNT):
+        if (group >= SPEC.arrays[index].first_group) & (group < SPEC.arrays[index].end_group):
             _turn_heads(arrays, strides, reals, cos, sin, gain, row, s, live, page, in_page, stored, group, index, SPEC)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ropewalk.engines.form import Numbers
 from ropewalk.engines.gpu import kernel
-from ropewalk.engines.gpu.kernel import Side, Spec
-from ropewalk.engines.memory import Job, Launch
+from ropewalk.engines.gpu.kernel import ArrayConfig, KernelConfig
+from ropewalk.engines.job import Job, Launch
 from ropewalk.engines.phase import SERIES
-from ropewalk.engines.plan import Plan, decode
+from ropewalk.engines.plan import Plan, deserialize
 from ropewalk.engines.shapes import FLOAT8_LIMITS
+from ropewalk.engines.signature import Scalars
 from ropewalk.errors import RopeError
 
 FULL_GRID = 4096
@@ -56,10 +56,10 @@ class Launcher:
 
 
 @lru_cache(maxsize=4096)
-def upload(token: str, device: torch.device, double: bool) -> torch.Tensor:
+def upload(text: str, device: torch.device, double: bool) -> torch.Tensor:
     """A plan's words on a device. For float32 arithmetic the amplitude is float32 bits, to spare a conversion."""
     require_no_capture(device)
-    plan = decode(token)
+    plan = deserialize(text)
     words = plan.words.copy()
     if not double:
         words[:, -1] = plan.amplitudes.astype(np.float32).view(np.int32)
@@ -76,35 +76,35 @@ def _in_three(value: float) -> list[float]:
 
 def prepare(job: Job, device: torch.device) -> Launch:
     """The launch of a job. After its first call, Triton's compiled launcher is called directly."""
-    spec, warps = _specify(job)
+    config, warps = _specify(job)
     tokens = job.shapes.batch * job.shapes.seq
-    grid = (-(-tokens // spec.tokens) * spec.groups, 1, 1)
+    grid = (-(-tokens // config.tokens) * config.groups, 1, 1)
     if not grid[0]:
         return lambda *_: None
-    strides = tuple(_strides(job, name, spec.align) for name in job.names)
-    page_size = next((job.shapes.heads[s.cache].sizes[1] for s in job.form.streams if s.cache), 1)
-    fixed = (strides, tokens, job.shapes.seq, max(page_size, 1), job.capacity, spec)
-    on_gpu, written = device.type == "cuda", bool(job.form.written)  # the interpreter takes CPU tensors
+    strides = tuple(_strides(job, name, config.align) for name in job.names)
+    page_size = next((job.shapes.heads[s.cache][1] for s in job.signature.specs if s.cache), 1)
+    fixed = (strides, tokens, job.shapes.seq, max(page_size, 1), job.capacity, config)
+    on_gpu, written = device.type == "cuda", bool(job.signature.written)  # the interpreter takes CPU tensors
     direct: Callable[..., None] | None = None
 
-    def launch(plan: Plan, arrays: Sequence[Any], pointers: tuple[int, ...], numbers: Numbers) -> None:
+    def launch(plan: Plan, arrays: Sequence[Any], pointers: tuple[int, ...], scalars: Scalars) -> None:
         nonlocal direct
         if on_gpu and torch.cuda.current_device() != device.index:
             with torch.cuda.device(device):
-                return launch(plan, arrays, pointers, numbers)
+                return launch(plan, arrays, pointers, scalars)
         if written and pointers not in job.verified:
             job.check_overlap(pointers)
-        words = upload(plan.token, device, spec.double)
+        words = upload(plan.serialized, device, config.double)
         keep_if_captured(device, words)
-        reals = (numbers.eps, numbers.norm_offset, *numbers.gains)
-        if spec.double:
+        reals = (scalars.eps, scalars.norm_offset, *scalars.gains)
+        if config.double:
             reals = tuple(part for value in reals for part in _in_three(value))
         # Triton compiles for which pointers are 16-byte aligned, so only that usual case takes the short cut.
         aligned = math.gcd(16, *pointers) == 16
         if aligned and direct is not None:
-            return direct(pointers, words.data_ptr(), numbers.offset, reals, *fixed)
+            return direct(pointers, words.data_ptr(), scalars.offset, reals, *fixed)
         compiled = kernel.rotate[grid](
-            tuple(arrays), words, numbers.offset, reals, *fixed, num_warps=warps, enable_fp_fusion=True
+            tuple(arrays), words, scalars.offset, reals, *fixed, num_warps=warps, enable_fp_fusion=True
         )
         if aligned and compiled is not None:
             direct = compiled[grid]
@@ -114,68 +114,68 @@ def prepare(job: Job, device: torch.device) -> Launch:
 
 
 def _strides(job: Job, name: str, align: int) -> tuple[int, ...]:
-    memory = job.memory[name]
+    meta = job.meta[name]
     if name in job.shapes.heads:
-        *outer, channel = (stride // memory.itemsize for stride in job.strides(name))
+        *outer, channel = (stride // meta.itemsize for stride in job.strides(name))
         return *(stride // align for stride in outer), channel
-    strides = job.strides(name) if name in job.shapes.per_token else memory.strides
-    return tuple(stride // memory.itemsize for stride in strides)
+    strides = job.strides(name) if name in job.shapes.per_token else meta.strides
+    return tuple(stride // meta.itemsize for stride in strides)
 
 
 def _tiling(job: Job, lanes: int) -> tuple[int, int, int]:
     """Warps, tokens and heads per program. Few tokens spread their heads over the grid; many share their angles."""
-    sources = [stream.source for stream in job.form.streams]
-    per_warp = (64 if torch.version.hip else 32) * 16 // min(job.memory[name].itemsize for name in sources)
+    sources = [spec.source for spec in job.signature.specs]
+    per_warp = (64 if torch.version.hip else 32) * 16 // min(job.meta[name].itemsize for name in sources)
     tokens = job.shapes.batch * job.shapes.seq
-    work = tokens * lanes * sum(job.shapes.heads[name].sizes[2] for name in sources) // per_warp
+    work = tokens * lanes * sum(job.shapes.heads[name][2] for name in sources) // per_warp
     warps = 4 if work >= FULL_GRID // 4 else 1
     heads = next((heads for heads in (8, 4, 2) if work >= heads * FULL_GRID), 1)
     return warps, max(warps * per_warp // lanes, 1), heads
 
 
-def _specify(job: Job) -> tuple[Spec, int]:
-    form, geometry = job.form, job.geometry
+def _specify(job: Job) -> tuple[KernelConfig, int]:
+    signature, geometry = job.signature, job.geometry
 
     def index(name: str | None) -> int:
         return job.names.index(name) if name in job.names else -1
 
     lanes = max(1 << (geometry.pairs - 1).bit_length(), 8)
     # Pieces that pass through are `lanes` wide too, so a few pairs in a wide head must not make those narrow.
-    widest = max(job.shapes.heads[stream.source].sizes[3] for stream in form.streams)
+    widest = max(job.shapes.heads[spec.source][3] for spec in signature.specs)
     while 16 * lanes < widest:
         lanes *= 2
     warps, tokens, group_heads = _tiling(job, lanes)
-    sides, groups = [], 0
-    for number, stream in enumerate(form.streams):
-        heads, width = job.shapes.heads[stream.source].sizes[2:]
+    arrays, groups = [], 0
+    for number, spec in enumerate(signature.specs):
+        heads, width = job.shapes.heads[spec.source][2:]
         own = -(-heads // group_heads) if width else 0
-        sides.append(
-            Side(
-                source=index(stream.source),
-                target=index(stream.target),
-                cache=index(stream.cache),
-                norm=index(stream.norm),
-                gain=2 + number if stream.scaled else -1,
-                limit=FLOAT8_LIMITS.get(job.memory[stream.cache].dtype, 0.0) if stream.cache else 0.0,
-                token_scaled=stream.token_scaled,
+        arrays.append(
+            ArrayConfig(
+                source=index(spec.source),
+                target=index(spec.target),
+                cache=index(spec.cache),
+                norm=index(spec.norm),
+                gain=2 + number if spec.scaled else -1,
+                limit=FLOAT8_LIMITS.get(job.meta[spec.cache].dtype, 0.0) if spec.cache else 0.0,
+                token_scaled=spec.token_scaled,
                 heads=heads,
                 width=width,
-                start=geometry.start * stream.rotates,
-                pairs=geometry.pairs * stream.rotates,
+                start=geometry.start * spec.rotates,
+                pairs=geometry.pairs * spec.rotates,
                 first_group=groups,
                 end_group=groups + own,
             )
         )
         groups += own
-    outer = [stride // job.memory[name].itemsize for name in job.shapes.heads for stride in job.strides(name)[:3]]
-    spec = Spec(
-        sides=tuple(side for side in sides if side.heads * side.width),
-        positions=index(form.positions),
+    outer = [stride // job.meta[name].itemsize for name in job.shapes.heads for stride in job.strides(name)[:3]]
+    config = KernelConfig(
+        arrays=tuple(array for array in arrays if array.heads * array.width),
+        positions=index(signature.positions),
         which=index("which"),
         slots=index("slots"),
         q_scale=index("q_scale"),
-        gathers=form.gathers,
-        step=form.step,
+        gathers=signature.gathers,
+        step=signature.step,
         axes=max(geometry.axes, 1),
         pairs=geometry.pairs,
         ropes=geometry.ropes,
@@ -189,4 +189,4 @@ def _specify(job: Job) -> tuple[Spec, int]:
         group_heads=group_heads,
         groups=groups,
     )
-    return spec, warps
+    return config, warps

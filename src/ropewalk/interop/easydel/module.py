@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ropewalk import frameworks
 from ropewalk.batch import RopeBatch
-from ropewalk.engines import frameworks, generic
-from ropewalk.engines.form import plain_form
+from ropewalk.engines import generic
 from ropewalk.engines.shapes import FLOATS, INTEGERS, check_position_dtype, check_shapes, dtype_name
+from ropewalk.engines.signature import plain_signature
 from ropewalk.errors import ArrayTypeError, flag
 from ropewalk.interop.easydel.config import RopeScaling, read_axes, read_tables
 from ropewalk.interop.easydel.tables import look_up
 from ropewalk.rope import Pairing, Rope
 
-_FORM = plain_form("bshd", 2, False, False, 0, ("positions",))
+_FORM = plain_signature("bshd", 2, False, False, 0, ("positions",))
 
 
 class RotaryEmbedding(nnx.Module):
@@ -45,7 +46,7 @@ class RotaryEmbedding(nnx.Module):
                 it gives NaN. Without one, no position is out of range.
         """
         arrays = jnp.asarray(query), jnp.asarray(key)
-        space = frameworks.of("query", arrays[0]).space(*arrays)
+        space = frameworks.of("query", arrays[0]).namespace(*arrays)
         positions = _widened(space, "positions", positions)
         if offsets is not None:
             positions = _widened(space, "positions + offsets", positions + _widened(space, "offsets", offsets))

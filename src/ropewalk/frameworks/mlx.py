@@ -9,19 +9,19 @@ import mlx.core as mx
 import numpy as np
 
 from ropewalk.engines import generic
-from ropewalk.engines.form import Form
-from ropewalk.engines.frameworks.immutable import Immutable
 from ropewalk.engines.plan import Geometry, Plan
 from ropewalk.engines.shapes import INTEGERS, Shapes
+from ropewalk.engines.signature import CallSignature
+from ropewalk.frameworks.immutable import Immutable
 
 
-class _Space(generic.Namespace):
+class _Namespace(generic.Namespace):
     def constant(self, values: Any) -> Any:
         return mx.array(values, dtype=mx.float64 if values.dtype == np.float64 else None)
 
 
-_SPACES = {float64: _Space(mx, float64=float64) for float64 in (False, True)}
-_tables = lru_cache(maxsize=256)(generic.Tables.of)
+_NAMESPACES = {float64: _Namespace(mx, float64=float64) for float64 in (False, True)}
+_tables = lru_cache(maxsize=256)(generic.PlanArrays.of)
 
 
 _SINE_SIGNS = mx.array([-1.0, 1.0])
@@ -69,11 +69,11 @@ class _Mlx(Immutable):
     name = "MLX"
     array_type = mx.array
 
-    def space(self, *arrays: Any) -> generic.Namespace:
-        return _SPACES[any(isinstance(array, mx.array) and array.dtype == mx.float64 for array in arrays)]
+    def namespace(self, *arrays: Any) -> generic.Namespace:
+        return _NAMESPACES[any(isinstance(array, mx.array) and array.dtype == mx.float64 for array in arrays)]
 
-    def tables(self, space: generic.Namespace, plan: Plan) -> generic.Tables:
-        return _tables(space, plan)
+    def plan_arrays(self, namespace: generic.Namespace, plan: Plan) -> generic.PlanArrays:
+        return _tables(namespace, plan)
 
     def upload(self, constant: Any, placement: Any) -> Any:
         if isinstance(constant, mx.array):
@@ -81,22 +81,36 @@ class _Mlx(Immutable):
         return mx.array(constant.item(), dtype=getattr(mx, constant.dtype.name))
 
     def special_case(
-        self, space: generic.Namespace, geometry: Geometry, form: Form, shapes: Shapes, outlines: Sequence[Any]
+        self,
+        namespace: generic.Namespace,
+        geometry: Geometry,
+        signature: CallSignature,
+        shapes: Shapes,
+        metas: Sequence[Any],
     ) -> Callable[..., Any] | None:
         """A decode step, whose cost on a GPU is its number of kernels."""
-        count = len(form.streams)
-        batch = shapes.per_token[form.positions][1] if form.positions else 1
-        if shapes.seq != 1 or space.float64 or not form.linear or "which" in form.names or geometry.axes > 1:
+        count = len(signature.specs)
+        batch = shapes.per_token[signature.positions][1] if signature.positions else 1
+        if (
+            shapes.seq != 1
+            or namespace.float64
+            or not signature.linear
+            or "which" in signature.names
+            or geometry.axes > 1
+        ):
             return None
-        if form.positions and outlines[form.names.index(form.positions)].dtype not in INTEGERS:
+        if signature.positions and metas[signature.names.index(signature.positions)].dtype not in INTEGERS:
             return None
-        rows = tuple(batch if axis == "b" else 1 for axis in form.layout)
-        turn, at = mx.compile(partial(_turn_token, geometry, rows)), form.positions and form.names.index(form.positions)
+        rows = tuple(batch if axis == "b" else 1 for axis in signature.layout)
+        turn, at = (
+            mx.compile(partial(_turn_token, geometry, rows)),
+            signature.positions and signature.names.index(signature.positions),
+        )
 
-        def step(tables: Any, arrays: Any, offset: Any, scalars: Any) -> list[Any]:
+        def step(tables: Any, arrays: Any, offset: Any, factors: Any) -> list[Any]:
             shared = arrays[at] if at else offset, tables[0], tables[2], _SINE_SIGNS
             # One call for each array: in one graph they would share their angles, which then take kernels of their own.
-            return [turn(arrays[index], *shared, *scalars[2 + index : 3 + index]) for index in range(count)]
+            return [turn(arrays[index], *shared, *factors[2 + index : 3 + index]) for index in range(count)]
 
         return step
 

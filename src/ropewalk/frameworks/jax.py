@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ropewalk.engines import generic
-from ropewalk.engines.frameworks.immutable import Immutable
 from ropewalk.engines.plan import Plan
+from ropewalk.frameworks.immutable import Immutable
 
 
-class _Space(generic.Namespace):
+class _Namespace(generic.Namespace):
     def pick(self, rows: Any, which: Any) -> Any:
         sharding = jax.typeof(which).sharding
         if not any(sharding.spec):
@@ -27,24 +27,24 @@ class _Space(generic.Namespace):
         return both[0], both[1]
 
 
-_SPACES = {x64: _Space(jnp, int64=x64, float64=x64) for x64 in (False, True)}
+_NAMESPACES = {x64: _Namespace(jnp, int64=x64, float64=x64) for x64 in (False, True)}
 
 
 @lru_cache(maxsize=256)
-def _tables(x64: bool, plan: Plan) -> generic.Tables:
+def _tables(x64: bool, plan: Plan) -> generic.PlanArrays:
     # In NumPy: JAX arrays would stay tied to the trace or the mesh of whichever call came first.
-    return generic.Tables.of(generic.Namespace(np, int64=x64, float64=x64), plan)
+    return generic.PlanArrays.of(generic.Namespace(np, int64=x64, float64=x64), plan)
 
 
 class _Jax(Immutable):
     name = "JAX"
     array_type = jax.Array
 
-    def space(self, *arrays: Any) -> generic.Namespace:
-        return _SPACES[jax.config.jax_enable_x64]  # type: ignore[attr-defined]
+    def namespace(self, *arrays: Any) -> generic.Namespace:
+        return _NAMESPACES[jax.config.jax_enable_x64]  # type: ignore[attr-defined]
 
-    def tables(self, space: generic.Namespace, plan: Plan) -> generic.Tables:
-        return _tables(space.int64, plan)
+    def plan_arrays(self, namespace: generic.Namespace, plan: Plan) -> generic.PlanArrays:
+        return _tables(namespace.int64, plan)
 
     def placement(self, operands: Sequence[Any]) -> Hashable:
         """The operands' devices and whether they are committed to them, or None to leave constants on the host."""

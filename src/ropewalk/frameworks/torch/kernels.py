@@ -17,18 +17,18 @@ from torch.autograd.graph import increment_version
 
 from ropewalk.engines import launches
 from ropewalk.engines.cpu.launch import prepare as prepare_cpu
-from ropewalk.engines.form import Form, Numbers, plain_form
-from ropewalk.engines.frameworks.torch import private
-from ropewalk.engines.memory import Job, Launch, Memory
+from ropewalk.engines.job import ArrayMeta, Job, Launch
 from ropewalk.engines.plan import Geometry, Plan
-from ropewalk.engines.shapes import check_shapes, dtype_name
+from ropewalk.engines.shapes import dtype_name
+from ropewalk.engines.signature import CallSignature, Scalars, plain_signature
 from ropewalk.errors import RopeError
+from ropewalk.frameworks.torch import private
 
 MAX_RECENT = 4
 HUGE_BYTES = 4 << 20
 
-recent: dict[Form, tuple[tuple[Geometry, Callable[..., bool], bool, Launch], ...]] = {}
-"""A short cut to each form's last launches: the geometry, a test of the operands, and whether any requires grad."""
+recent: dict[CallSignature, tuple[tuple[Geometry, Callable[..., bool], bool, Launch], ...]] = {}
+"""Each signature's last launches, as a short cut: the geometry, a test of the operands, and if any requires grad."""
 
 _data_ptr = Tensor.data_ptr
 
@@ -58,8 +58,8 @@ def _try_triton(device: torch.device) -> None:
     """Turn the pair (1, 0) by one radian."""
     plan = Plan.build(Geometry(2, 0, 1, False, 0), np.ones(1), None, 1.0)
     pair = torch.tensor([[1.0, 0.0]], dtype=torch.float32, device=device)
-    form = plain_form("td", 1, False, False, 1, ())
-    (turned,) = run(prepare(plan.geometry, form, (pair,)), plan, form, (pair,), Numbers(1))
+    signature = plain_signature("td", 1, False, False, 1, ())
+    (turned,) = execute(prepare(plan.geometry, signature, (pair,)), plan, signature, (pair,), Scalars(1))
     if not np.allclose(turned.tolist(), [[np.cos(1), np.sin(1)]]):
         raise RuntimeError(f"a trial gave {turned.tolist()}")
 
@@ -86,10 +86,10 @@ def has_memory(tensor: Tensor) -> bool:
         return False
 
 
-def memory_of(tensor: Tensor) -> Memory:
+def meta_of(tensor: Tensor) -> ArrayMeta:
     """Where the tensor's elements lie."""
     size = tensor.itemsize
-    return Memory(tuple(tensor.shape), tuple([size * n for n in tensor.stride()]), dtype_name(tensor.dtype), size)
+    return ArrayMeta(tuple(tensor.shape), tuple([size * n for n in tensor.stride()]), dtype_name(tensor.dtype), size)
 
 
 def engine_for(job: Job, device: torch.device) -> Launch:
@@ -101,35 +101,36 @@ def engine_for(job: Job, device: torch.device) -> Launch:
     return prepare_gpu(job, device)
 
 
-def prepare(geometry: Geometry, form: Form, operands: tuple[Tensor, ...]) -> Launch:
-    """Check a call and find its launch, which also becomes the form's most recent."""
-    key = (form, geometry, operands[0].device, *[(x.shape, x.stride(), x.dtype) for x in operands])
+def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor, ...]) -> Launch:
+    """Check a call and find its launch, which also becomes the signature's most recent."""
+    key = (signature, geometry, operands[0].device, *[(x.shape, x.stride(), x.dtype) for x in operands])
     if (launch := launches.cache.get(key)) is None:
-        shapes = check_shapes(geometry, form, operands)
-        fresh = [empty_like(operands[index]) for index in form.like]
-        job = Job(geometry, form, shapes, [memory_of(x) for x in (*operands, *fresh)])
+        allocated = [empty_like(operands[index]) for index in signature.allocate_like]
+        job = Job(geometry, signature, [meta_of(x) for x in (*operands, *allocated)])
         launch = engine_for(job, operands[0].device)
-        if operands[0].is_cpu and sys.platform == "linux" and any(x.nbytes >= HUGE_BYTES for x in fresh):
+        if operands[0].is_cpu and sys.platform == "linux" and any(x.nbytes >= HUGE_BYTES for x in allocated):
             launch = _in_huge_pages(launch, len(operands))
         launches.keep(key, launch)
     entry = geometry, _matcher(operands), any(x.requires_grad for x in operands), launch
-    recent[form] = (entry, *recent.get(form, ()))[:MAX_RECENT]
+    recent[signature] = (entry, *recent.get(signature, ()))[:MAX_RECENT]
     return launch
 
 
-def run(launch: Launch, plan: Plan, form: Form, operands: tuple[Tensor, ...], numbers: Numbers) -> tuple[Tensor, ...]:
+def execute(
+    launch: Launch, plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars
+) -> tuple[Tensor, ...]:
     """Allocate a prepared call's new tensors, run it, and return them."""
-    fresh: tuple[Tensor, ...] = ()
-    for index in form.like:
-        fresh += (empty_like(operands[index]),)
-    arrays = operands + fresh
+    allocated: tuple[Tensor, ...] = ()
+    for index in signature.allocate_like:
+        allocated += (empty_like(operands[index]),)
+    arrays = operands + allocated
     pointers = (*map(_data_ptr, arrays),)
     if 0 in pointers:
-        _check_allocated(form, operands)
-    launch(plan, arrays, pointers, numbers)
-    if form.written:
-        increment_version([operands[index] for index in form.written])  # in case autograd has saved one of these
-    return fresh
+        _check_allocated(signature, operands)
+    launch(plan, arrays, pointers, scalars)
+    if signature.written:
+        increment_version([operands[index] for index in signature.written])  # in case autograd has saved one of these
+    return allocated
 
 
 def _matcher(examples: tuple[Tensor, ...]) -> Callable[..., bool]:
@@ -151,8 +152,8 @@ def _picker(indices: Sequence[int]) -> Callable[[tuple[Tensor, ...]], Any]:
     return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
-def _check_allocated(form: Form, operands: Sequence[Tensor]) -> None:
-    for name, tensor in zip(form.names, operands, strict=True):
+def _check_allocated(signature: CallSignature, operands: Sequence[Tensor]) -> None:
+    for name, tensor in zip(signature.names, operands, strict=True):
         if tensor.numel() and not tensor.data_ptr():
             raise RopeError(f"{name} has no memory: its storage was freed or never allocated")
 
@@ -164,14 +165,14 @@ def _madvise() -> Any:
     return function
 
 
-def _in_huge_pages(launch: Launch, first_fresh: int) -> Launch:
+def _in_huge_pages(launch: Launch, first_allocated: int) -> Launch:
     """Filling a large new tensor is mostly page faults, so ask for huge pages as NumPy does."""
 
-    def advised(plan: Plan, arrays: Sequence[Any], pointers: tuple[int, ...], numbers: Numbers) -> None:
-        for tensor, pointer in zip(arrays[first_fresh:], pointers[first_fresh:], strict=True):
+    def advised(plan: Plan, arrays: Sequence[Any], pointers: tuple[int, ...], scalars: Scalars) -> None:
+        for tensor, pointer in zip(arrays[first_allocated:], pointers[first_allocated:], strict=True):
             if tensor.nbytes >= HUGE_BYTES:
                 skipped = -pointer % mmap.PAGESIZE
                 _madvise()(pointer + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
-        launch(plan, arrays, pointers, numbers)
+        launch(plan, arrays, pointers, scalars)
 
     return advised

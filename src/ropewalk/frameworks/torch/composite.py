@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ropewalk.engines import generic
-from ropewalk.engines.form import Form, Numbers, plain_form
-from ropewalk.engines.frameworks.torch.kernels import has_memory, memory_of
-from ropewalk.engines.frameworks.torch.private import isolated
-from ropewalk.engines.memory import Job
+from ropewalk.engines.job import Job
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.shapes import FLOAT8_LIMITS, Shapes, check_shapes, dtype_name
+from ropewalk.engines.signature import CallSignature, Scalars, plain_signature
 from ropewalk.engines.values import capacity
+from ropewalk.frameworks.torch.kernels import has_memory, meta_of
+from ropewalk.frameworks.torch.private import isolated
 
 
 def _has_float64(device: torch.device) -> bool:
@@ -25,7 +25,7 @@ def _has_float64(device: torch.device) -> bool:
     return True
 
 
-class Space(generic.Namespace):
+class TorchNamespace(generic.Namespace):
     """PyTorch on one device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -46,41 +46,43 @@ class Space(generic.Namespace):
         return torch.cat(parts, -1)
 
 
-def run(
-    space: generic.Namespace, plan: Plan, tables: generic.Tables, form: Form, operands: tuple[Tensor, ...],
-    numbers: Numbers,
+def execute(
+    namespace: generic.Namespace, plan: Plan, tables: generic.PlanArrays, signature: CallSignature,
+    operands: tuple[Tensor, ...], scalars: Scalars,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Check and carry out a call. Every result is computed before any is written."""
-    shapes = check_shapes(plan.geometry, form, operands)
-    named = dict(zip(form.names, operands, strict=True))
-    if form.written and all(type(x) is Tensor and has_memory(x) for x in operands):
-        memories = [memory_of(operands[index]) for index in (*range(len(operands)), *form.like)]
-        Job(plan.geometry, form, shapes, memories).check_overlap(tuple(x.data_ptr() for x in operands))
-    numbers = numbers._replace(offset=torch.full((), numbers.offset, dtype=torch.int64, device=operands[0].device))
-    slots = _Slots(form, shapes, named, plan.geometry.ropes) if "slots" in named else None
-    if form.gathers:
+    shapes = check_shapes(plan.geometry, signature, operands)
+    named = dict(zip(signature.names, operands, strict=True))
+    if signature.written and all(type(x) is Tensor and has_memory(x) for x in operands):
+        metas = [meta_of(operands[index]) for index in (*range(len(operands)), *signature.allocate_like)]
+        Job(plan.geometry, signature, metas).check_overlap(tuple(x.data_ptr() for x in operands))
+    scalars = scalars._replace(offset=torch.full((), scalars.offset, dtype=torch.int64, device=operands[0].device))
+    slots = _Slots(signature, shapes, named, plan.geometry.ropes) if "slots" in named else None
+    if signature.gathers:
         assert slots is not None
-        rotation = plain_form("thd" if operands[1].ndim == 1 else "bshd", 1, False, False, form.step, form.names[2:])
-        keys = (slots.read(form.names[0]).unflatten(0, operands[1].shape), *operands[2:])  # type: ignore[no-untyped-call]
+        rotation = plain_signature(
+            "thd" if operands[1].ndim == 1 else "bshd", 1, False, False, signature.step, signature.names[2:]
+        )
+        keys = (slots.read(signature.names[0]).unflatten(0, operands[1].shape), *operands[2:])  # type: ignore[no-untyped-call]
         shapes = check_shapes(plan.geometry, rotation, keys)
-        (moved,) = generic.run(space, plan.geometry, tables, rotation, shapes, keys, numbers)
-        slots.write(form.names[0], moved.flatten(0, -3))
+        (moved,) = generic.rotate(namespace, plan.geometry, tables, rotation, shapes, keys, scalars)
+        slots.write(signature.names[0], moved.flatten(0, -3))
         return ()
-    results = generic.run(space, plan.geometry, tables, form, shapes, operands, numbers)
-    fresh = []
-    for index, (stream, result) in enumerate(zip(form.streams, results, strict=True)):
+    results = generic.rotate(namespace, plan.geometry, tables, signature, shapes, operands, scalars)
+    allocated = []
+    for index, (spec, result) in enumerate(zip(signature.specs, results, strict=True)):
         if slots is not None:
-            tokens = _by_axis(result, form.layout, shapes.heads[stream.source].sizes)
-            if stream.cache is not None:
-                slots.write(stream.cache, tokens.flatten(0, 1) * (numbers.gains[index] if stream.scaled else 1))
-            if stream.target is not None:
+            tokens = _by_axis(result, signature.layout, shapes.heads[spec.source])
+            if spec.cache is not None:
+                slots.write(spec.cache, tokens.flatten(0, 1) * (scalars.gains[index] if spec.scaled else 1))
+            if spec.target is not None:
                 poisoned = torch.where(slots.stray.view(shapes.batch, shapes.seq, 1, 1), math.nan, tokens)
-                result = _in_layout(poisoned, form.layout).reshape(result.shape)
-        if stream.target in named:
-            named[stream.target].copy_(result)
-        elif stream.target is not None:
-            fresh.append(result.to(named[stream.source].dtype))
-    return tuple(fresh)
+                result = _in_layout(poisoned, signature.layout).reshape(result.shape)
+        if spec.target in named:
+            named[spec.target].copy_(result)
+        elif spec.target is not None:
+            allocated.append(result.to(named[spec.source].dtype))
+    return tuple(allocated)
 
 
 def _in_layout(tensor: Tensor, layout: str) -> Tensor:
@@ -97,18 +99,19 @@ def _by_axis(tensor: Tensor, layout: str, sizes: tuple[int, ...]) -> Tensor:
 class _Slots:
     """Reads and writes at `slots`, leaving out padding and indices that are out of range."""
 
-    def __init__(self, form: Form, shapes: Shapes, named: dict[str, Tensor], ropes: int) -> None:
+    def __init__(self, signature: CallSignature, shapes: Shapes, named: dict[str, Tensor], ropes: int) -> None:
+        self.signature = signature
         self.shapes = shapes
         self.named = named
         self.slots = named["slots"].reshape(-1).long()
-        self.stray = (self.slots < -1) | (self.slots >= capacity(form, shapes))
+        self.stray = (self.slots < -1) | (self.slots >= capacity(signature, shapes))
         self.kept = (self.slots >= 0) & ~self.stray
         if "which" in named:
             which = named["which"].reshape(shapes.per_token["which"][1:]).expand(shapes.batch, shapes.seq).flatten()
             self.kept = self.kept & (which >= 0) & (which < ropes)
 
     def _locate(self, name: str, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        layout, sizes = self.shapes.heads[name]
+        layout, sizes = self.signature.layout_of(name, self.named[name].shape), self.shapes.heads[name]
         return _by_axis(self.named[name], layout, sizes), (slots // sizes[1], slots % sizes[1])
 
     def read(self, name: str) -> Tensor:

@@ -10,7 +10,7 @@ import reference
 import torch
 
 import ropewalk as rw
-from ropewalk.engines.frameworks.torch import compiled, kernels
+from ropewalk.frameworks.torch import compiled, kernels
 
 launch = pytest.importorskip("ropewalk.engines.gpu.launch")
 
@@ -49,8 +49,8 @@ def test_plans_are_uploaded_as_real_tensors_while_a_graph_is_traced():
     plan, device = rw.Rope(16, 777)._plan, torch.device("cpu")
     with torch._subclasses.FakeTensorMode():
         compiled._upload_now(plan, device, False)
-    with mock.patch.object(launch, "decode", side_effect=AssertionError("uploaded again")):
-        assert [type(launch.upload(p.token, device, False)) for p in (plan, plan.adjoint)] == [torch.Tensor] * 2
+    with mock.patch.object(launch, "deserialize", side_effect=AssertionError("uploaded again")):
+        assert [type(launch.upload(p.serialized, device, False)) for p in (plan, plan.adjoint)] == [torch.Tensor] * 2
 
 
 @pytest.mark.parametrize("failure", [RuntimeError("Failed to find C compiler"), None])

@@ -4,8 +4,8 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from ropewalk.engines.frameworks.base import HOST_TYPES, Framework, host_array
 from ropewalk.errors import ArrayTypeError
+from ropewalk.frameworks.base import HOST_TYPES, Framework, host_array
 
 _ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "jax": "Array", "mlx.core": "array"}
 
@@ -25,7 +25,7 @@ def of(name: str, array: Any) -> Framework:
 
 
 def of_positions(positions: Any, name: str = "positions") -> tuple[Framework, Any]:
-    """The framework of `positions`, and them as its array. Numbers and lists count as NumPy."""
+    """The framework of `positions`, and them as its array. Scalars and lists count as NumPy."""
     if isinstance(positions, HOST_TYPES):
         positions = host_array(name, positions)
     return of(name, positions), positions

@@ -1,4 +1,4 @@
-"""From the arguments of a public call to a form, its operands and the framework that runs them."""
+"""From the arguments of a public call to a signature, its operands and the framework that runs them."""
 
 import sys
 from collections.abc import Sequence
@@ -6,13 +6,13 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
-from ropewalk.engines import frameworks
-from ropewalk.engines.form import Form, Numbers, Stream, form_of, plain_form
+from ropewalk import frameworks
 from ropewalk.engines.layout import cache_layout
 from ropewalk.engines.plan import Plan, derive
+from ropewalk.engines.signature import ArraySpec, CallSignature, Scalars, plain_signature, signature_of
 from ropewalk.errors import RopeError, each, finite, integer
 
-_NO_NUMBERS = Numbers()
+_NO_SCALARS = Scalars()
 
 
 def in_dynamo() -> bool:
@@ -22,8 +22,8 @@ def in_dynamo() -> bool:
 
 
 def deferred(name: str, *arguments: Any) -> Any:
-    """Have torch.compile record a call of the engines' function `name` as one node, without reading it."""
-    from ropewalk.engines.frameworks.torch.dynamo import defer
+    """Have torch.compile record a call of the function `name` as one node, without reading it."""
+    from ropewalk.frameworks.torch.dynamo import defer
 
     return defer(name, arguments)
 
@@ -32,24 +32,24 @@ def eagerly(function: Any, *arguments: Any) -> Any:
     """`function(*arguments)`, kept from torch.compile, which would redo its NumPy in PyTorch."""
     if not in_dynamo():
         return function(*arguments)
-    from ropewalk.engines.frameworks.torch.dynamo import untraced
+    from ropewalk.frameworks.torch.dynamo import untraced
 
     return untraced(function, *arguments)
 
 
-def locate(positions: Any, offset: Any) -> tuple[tuple[str, ...], tuple[Any, ...], int, Numbers]:
+def locate(positions: Any, offset: Any) -> tuple[tuple[str, ...], tuple[Any, ...], int, Scalars]:
     """The operand names and operands, the step and the numbers that say where the tokens are."""
     if positions is not None:
         if offset is not None:
             raise RopeError("give positions or offset, not both: add the offset to the positions")
-        return ("positions",), (positions,), 0, _NO_NUMBERS
+        return ("positions",), (positions,), 0, _NO_SCALARS
     if offset is None:
-        return (), (), 1, _NO_NUMBERS
+        return (), (), 1, _NO_SCALARS
     if (type(offset) is int and -(2**62) < offset < 2**62) or type(offset).__name__ == "SymInt":
-        return (), (), 1, Numbers(offset)
+        return (), (), 1, Scalars(offset)
     if isinstance(offset, Integral):
-        return (), (), 1, Numbers(integer("offset", offset, minimum=-(2**63)))
-    return ("offset",), (offset,), 1, _NO_NUMBERS
+        return (), (), 1, Scalars(integer("offset", offset, minimum=-(2**63)))
+    return ("offset",), (offset,), 1, _NO_SCALARS
 
 
 def rotate(
@@ -63,18 +63,18 @@ def rotate(
         raise TypeError("give at least one array to rotate")
     if inverse:
         plan = derive("invert", plan)
-    names, extras, step, numbers = locate(positions, offset)
+    names, extras, step, scalars = locate(positions, offset)
     if which is not None:
         names, extras = (*names, "which"), (*extras, which)
     if scale is not None:
-        numbers = Numbers(numbers.offset, gains=_gains(scale, count))
-    framework = frameworks.by_type.get(type(arrays[0])) or frameworks.of("array 0", arrays[0])
-    form = plain_form(layout, count, out is not None, scale is not None, step, names)
+        scalars = Scalars(scalars.offset, gains=_gains(scale, count))
+    framework = frameworks.by_type.get(type(arrays[0])) or frameworks.of("arrays[0]", arrays[0])
+    signature = plain_signature(layout, count, out is not None, scale is not None, step, names)
     if out is None:
-        results = framework.run(plan, form, arrays + extras, numbers)
+        results = framework.run(plan, signature, arrays + extras, scalars)
     else:
         results = out if type(out) is tuple and len(out) == count else outputs(out, count)
-        framework.run(plan, form, arrays + results + extras, numbers)
+        framework.run(plan, signature, arrays + results + extras, scalars)
     return results[0] if count == 1 else results
 
 
@@ -90,22 +90,22 @@ def move(
     if target is None:
         if positions is None:
             raise TypeError("by must be a number or an array, got None")
-        names, extras, _, numbers = locate(None, positions)
+        names, extras, _, scalars = locate(None, positions)
         names, step = ("by",) * len(names), 0
     else:
         if slots is not None and positions is None:
             raise RopeError("convert on slots needs positions, one for each slot")
-        names, extras, step, numbers = locate(positions, offset)
+        names, extras, step, scalars = locate(positions, offset)
     if slots is not None:
         if out is not None and out is not keys:
             raise RopeError("with slots the cache is changed in place: leave out `out`")
         # "thd" describes the chosen tokens, whether or not the cache is paged.
-        form = _slots_form(cache_layout("k", keys.shape) if layout in (None, "thd") else layout, step, *names)
-        framework.run(plan, form, (keys, slots, *extras), numbers)
+        signature = _slots_signature(cache_layout("k", keys.shape) if layout in (None, "thd") else layout, step, *names)
+        framework.run(plan, signature, (keys, slots, *extras), scalars)
         return keys
     outs = () if out is None else outputs(out, 1)
-    form = plain_form(layout, 1, out is not None, False, step, names)
-    return (framework.run(plan, form, (keys, *outs, *extras), numbers) or outs)[0]
+    signature = plain_signature(layout, 1, out is not None, False, step, names)
+    return (framework.run(plan, signature, (keys, *outs, *extras), scalars) or outs)[0]
 
 
 def table(kind: str, plan: Plan, positions: Any, dtype: Any) -> tuple[Any, ...]:
@@ -130,7 +130,7 @@ def turn(arrays: tuple[Any, ...], angles: Any, layout: str, start: int, interlea
         return deferred("dispatch.turn", arrays, angles, layout, start, interleaved)  # type: ignore[no-any-return]
     if not arrays:
         raise TypeError("give at least one array to rotate")
-    return frameworks.of("array 0", arrays[0]).turn(arrays, angles, layout, start, interleaved)
+    return frameworks.of("arrays[0]", arrays[0]).turn(arrays, angles, layout, start, interleaved)
 
 
 def outputs(out: Any, count: int) -> tuple[Any, ...]:
@@ -150,5 +150,5 @@ def _gains(scale: Any, count: int) -> tuple[float, ...]:
 
 
 @lru_cache(maxsize=64)
-def _slots_form(layout: str, step: int, *names: str) -> Form:
-    return form_of(layout, ("the cache", "slots", *names), (Stream("the cache", None, cache="the cache"),), step)
+def _slots_signature(layout: str, step: int, *names: str) -> CallSignature:
+    return signature_of(layout, ("cache", "slots", *names), (ArraySpec("cache", None, cache="cache"),), step)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ropewalk.engines import generic
-from ropewalk.engines.form import PER_TOKEN, POSITIONS, Form, Numbers, plain_form
 from ropewalk.engines.plan import Plan, derive
 from ropewalk.engines.shapes import FLOATS, check_angles, check_position_dtype, dtype_name
+from ropewalk.engines.signature import PER_TOKEN, POSITIONS, CallSignature, Scalars, plain_signature
 from ropewalk.engines.values import check_finite, check_which
 from ropewalk.errors import ArrayTypeError, RopeError
 
@@ -34,33 +34,33 @@ def host_array(name: str, value: Any) -> np.ndarray:
 
 
 @cache  # never freed, as a CUDA graph may point to one
-def _unit(space: generic.Namespace, pairs: int, dtype: str) -> Any:
-    return space.cast(space.constant(np.repeat([1.0, 0.0], pairs)), dtype)
+def _unit(namespace: generic.Namespace, pairs: int, dtype: str) -> Any:
+    return namespace.cast(namespace.constant(np.repeat([1.0, 0.0], pairs)), dtype)
 
 
 class Framework:
-    """One array library's way of running a form."""
+    """One array library's way of running a signature."""
 
     name: str
     array_type: Any
     table_dtype = "float32"
 
-    def space(self, *arrays: Any) -> generic.Namespace:
+    def namespace(self, *arrays: Any) -> generic.Namespace:
         """The namespace for the generic engine on these arrays."""
         raise NotImplementedError
 
-    def run(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:
+    def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
         """Check the call, carry it out, and return the new arrays."""
         raise NotImplementedError
 
-    def tables(self, space: generic.Namespace, plan: Plan) -> generic.Tables:
+    def plan_arrays(self, namespace: generic.Namespace, plan: Plan) -> generic.PlanArrays:
         """The plan as arrays."""
-        return generic.Tables.of(space, plan)
+        return generic.PlanArrays.of(namespace, plan)
 
-    def gather(self, plan: Plan, form: Form, operands: Sequence[Any]) -> tuple[Any, ...]:
+    def gather(self, plan: Plan, signature: CallSignature, operands: Sequence[Any]) -> tuple[Any, ...]:
         """The operands with host values as checked NumPy arrays. Arrays of any other framework are refused."""
         gathered = []
-        for name, value in zip(form.names, operands, strict=True):
+        for name, value in zip(signature.names, operands, strict=True):
             if not isinstance(value, self.array_type):
                 if name not in PER_TOKEN or not isinstance(value, HOST_TYPES):
                     raise self.foreign(name, value)
@@ -96,41 +96,41 @@ class Framework:
                 raise RopeError(f"positions has shape {shape}, but with {axes} axes it must be [T] or [{axes}, ...]")
         else:
             shape = (1, *shape)
-        if wanted == "float64" and not self.space(positions).float64:
+        if wanted == "float64" and not self.namespace(positions).float64:
             raise ArrayTypeError(f"float64 tables are not available in {self.name} here: use float32")
         return self.evaluate(kind, plan, positions, shape, wanted)
 
     def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
         """A checked `table`, with the positions to be read in `shape`, which is `[axes or 1, ...]`."""
-        space = self.space(positions)
-        return generic.table(space, kind, shape, dtype, self.tables(space, plan), positions)
+        namespace = self.namespace(positions)
+        return generic.table(namespace, kind, shape, dtype, self.plan_arrays(namespace, plan), positions)
 
     def rotate_unit(self, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
         """`cos_sin` on the kernels: they are what the pair (1, 0) turns into."""
-        space, pairs, tokens = self.space(positions), plan.geometry.pairs, math.prod(shape[1:])
-        units = space.xp.broadcast_to(_unit(space, pairs, dtype), (tokens, 2 * pairs))
+        namespace, pairs, tokens = self.namespace(positions), plan.geometry.pairs, math.prod(shape[1:])
+        units = namespace.xp.broadcast_to(_unit(namespace, pairs, dtype), (tokens, 2 * pairs))
         operands = units, positions.reshape((shape[0], tokens) if shape[0] > 1 else (tokens,))
-        form = plain_form("td", 1, False, False, 0, ("positions",))
-        (both,) = self.run(derive("table", plan), form, operands, Numbers())
-        return tuple(space.xp.stack([both[:, :pairs], both[:, pairs:]]).reshape(2, *shape[1:], pairs))
+        signature = plain_signature("td", 1, False, False, 0, ("positions",))
+        (both,) = self.run(derive("table", plan), signature, operands, Scalars())
+        return tuple(namespace.xp.stack([both[:, :pairs], both[:, pairs:]]).reshape(2, *shape[1:], pairs))
 
     def turn(self, arrays: Sequence[Any], angles: Any, layout: str, start: int, interleaved: bool) -> tuple[Any, ...]:
         """Rotate by the caller's angles, in ordinary operations that the framework differentiates."""
-        named = {f"array {index}": array for index, array in enumerate(arrays)}
+        named = {f"arrays[{index}]": array for index, array in enumerate(arrays)}
         for name, array in {**named, "angles": angles}.items():
             self.check_array(name, array)
         angles = angles.reshape(check_angles(named, angles, layout, start))
-        return generic.turn_by(self.space(*arrays, angles), arrays, angles, layout.index("h"), start, interleaved)
+        return generic.turn_by(self.namespace(*arrays, angles), arrays, angles, layout.index("h"), start, interleaved)
 
     def query_scale(self, positions: Any, beta: float | str, original_length: int) -> Any:
         """1 + beta ln(1 + floor(p / original_length)), or the log-n scale. Both are 1 before position 0."""
         check_position_dtype("positions", positions)
-        space = self.space(positions)
+        namespace = self.namespace(positions)
         if positions.itemsize < 4:
-            positions = space.cast(positions, "int32")
+            positions = namespace.cast(positions, "int32")
         if isinstance(beta, str):
-            late = space.xp.where(positions >= original_length, positions, original_length - 1)
-            scale = space.xp.log1p(space.cast(late, self.table_dtype)) / math.log(original_length)
-            return space.xp.where(positions >= original_length, scale, 1.0)
-        periods = space.xp.where(positions > 0, positions, 0) // original_length
-        return 1 + beta * space.xp.log1p(space.cast(periods, self.table_dtype))
+            late = namespace.xp.where(positions >= original_length, positions, original_length - 1)
+            scale = namespace.xp.log1p(namespace.cast(late, self.table_dtype)) / math.log(original_length)
+            return namespace.xp.where(positions >= original_length, scale, 1.0)
+        periods = namespace.xp.where(positions > 0, positions, 0) // original_length
+        return 1 + beta * namespace.xp.log1p(namespace.cast(periods, self.table_dtype))

@@ -9,13 +9,13 @@ import numpy as np
 
 from ropewalk.engines import generic, launches
 from ropewalk.engines.cpu.launch import prepare
-from ropewalk.engines.form import Form, Numbers
-from ropewalk.engines.frameworks.base import Framework
-from ropewalk.engines.memory import Job, Memory
+from ropewalk.engines.job import ArrayMeta, Job
 from ropewalk.engines.plan import Plan
-from ropewalk.engines.shapes import check_shapes, dtype_name
+from ropewalk.engines.shapes import dtype_name
+from ropewalk.engines.signature import CallSignature, Scalars
 from ropewalk.engines.values import check_finite
 from ropewalk.errors import ArrayTypeError, RopeError
+from ropewalk.frameworks.base import Framework
 
 Pointers = Callable[[tuple[np.ndarray, ...]], tuple[int, ...]]
 
@@ -43,7 +43,7 @@ def _pointer_reader() -> Pointers:
 _pointers = _pointer_reader()
 
 
-class _Space(generic.Namespace):
+class _Namespace(generic.Namespace):
     def cast(self, array: Any, dtype: str) -> Any:
         return array.astype(dtype, copy=False)
 
@@ -54,35 +54,36 @@ class _Numpy(Framework):
     table_dtype = "float64"
 
     def __init__(self) -> None:
-        self._space = _Space(np)
+        self._namespace = _Namespace(np)
 
-    def space(self, *arrays: Any) -> generic.Namespace:
-        return self._space
+    def namespace(self, *arrays: Any) -> generic.Namespace:
+        return self._namespace
 
-    def run(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:
-        parts: list[Any] = [form, plan.geometry]
+    def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
+        parts: list[Any] = [signature, plan.geometry]
         for array in operands:
             if type(array) is not np.ndarray:
-                return self._run_converted(plan, form, operands, numbers)
+                return self._run_converted(plan, signature, operands, scalars)
             parts += array.shape, array.strides, array.dtype
-        for index in form.written:
+        for index in signature.written:
             if not operands[index].flags.writeable:
-                raise RopeError(f"{form.names[index]} is read-only, so it cannot be written: use a copy")
+                raise RopeError(f"{signature.names[index]} is read-only, so it cannot be written: use a copy")
         key = tuple(parts)
-        fresh = tuple([np.empty_like(operands[index]) for index in form.like])
-        arrays = operands + fresh
+        allocated = tuple([np.empty_like(operands[index]) for index in signature.allocate_like])
+        arrays = operands + allocated
         launch = launches.cache.get(key)
         if launch is None:
-            shapes = check_shapes(plan.geometry, form, operands)
-            memories = [Memory(x.shape, x.strides, dtype_name(x.dtype), x.itemsize) for x in arrays]
-            launch = launches.keep(key, prepare(Job(plan.geometry, form, shapes, memories), openmp=False))
-        launch(plan, arrays, _pointers(arrays), numbers)
-        return fresh
+            metas = [ArrayMeta(x.shape, x.strides, dtype_name(x.dtype), x.itemsize) for x in arrays]
+            launch = launches.keep(key, prepare(Job(plan.geometry, signature, metas), openmp=False))
+        launch(plan, arrays, _pointers(arrays), scalars)
+        return allocated
 
-    def _run_converted(self, plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers) -> tuple[Any, ...]:
+    def _run_converted(
+        self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
+    ) -> tuple[Any, ...]:
         if any(isinstance(array, np.ma.MaskedArray) for array in operands):
             raise ArrayTypeError("a masked array cannot be rotated, as channels mix: use its filled() values")
-        return self.run(plan, form, tuple(map(np.asarray, self.gather(plan, form, operands))), numbers)
+        return self.run(plan, signature, tuple(map(np.asarray, self.gather(plan, signature, operands))), scalars)
 
     def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
         if kind == "cos_sin":

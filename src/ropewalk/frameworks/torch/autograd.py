@@ -6,46 +6,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropewalk.engines.form import Form, Numbers, plain_form
-from ropewalk.engines.frameworks.torch.kernels import has_memory
 from ropewalk.engines.plan import Plan
+from ropewalk.engines.signature import CallSignature, Scalars, plain_signature
+from ropewalk.frameworks.torch.kernels import has_memory
 
-Run = Callable[[Plan, Form, tuple[Tensor, ...], Numbers], tuple[Tensor, ...]]
+Run = Callable[[Plan, CallSignature, tuple[Tensor, ...], Scalars], tuple[Tensor, ...]]
 
 
-def has_backward(form: Form, operands: tuple[Tensor, ...]) -> bool:
+def has_backward(signature: CallSignature, operands: tuple[Tensor, ...]) -> bool:
     """Whether the kernels can give every gradient that this call needs."""
-    constant = form.positions is None or not operands[form.names.index(form.positions)].requires_grad
-    return form.linear and not form.written and constant
+    constant = signature.positions is None or not operands[signature.names.index(signature.positions)].requires_grad
+    return signature.linear and not signature.written and constant
 
 
 class Rotation(torch.autograd.Function):
     """A call whose engine, `run`, is already chosen. The framework chooses again for the gradients."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, Run, Plan, Form, Numbers], *operands: Tensor) -> tuple[Tensor, ...]:
-        _, run, plan, form, numbers = ctx.call = call
-        count = len(form.streams)
+    def forward(ctx: Any, call: tuple[Any, Run, Plan, CallSignature, Scalars], *operands: Tensor) -> tuple[Tensor, ...]:
+        _, run, plan, signature, scalars = ctx.call = call
+        count = len(signature.specs)
         ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in operands[count:]])
         ctx.set_materialize_grads(False)
-        results = run(plan, form, operands, numbers)
+        results = run(plan, signature, operands, scalars)
         if not all(needed := ctx.needs_input_grad[1 : count + 1]):
             ctx.mark_non_differentiable(*[x for x, wanted in zip(results, needed, strict=True) if not wanted])
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        framework, _, plan, form, numbers = ctx.call
+        framework, _, plan, signature, scalars = ctx.call
         extras = ctx.saved_tensors
         present = {index: grad for index, grad in enumerate(grads) if grad is not None}
         results = {}
         if present:
             if len(present) < len(grads):
-                form = plain_form(
-                    form.layout, len(present), False, bool(numbers.gains), form.step, form.names[len(grads) :]
+                signature = plain_signature(
+                    signature.layout,
+                    len(present),
+                    False,
+                    bool(scalars.gains),
+                    signature.step,
+                    signature.names[len(grads) :],
                 )
-                numbers = numbers._replace(gains=tuple(g for i, g in enumerate(numbers.gains) if i in present))
+                scalars = scalars._replace(gains=tuple(g for i, g in enumerate(scalars.gains) if i in present))
             hollow = any(type(grad) is Tensor and not has_memory(grad) for grad in present.values())
             run = framework.run_generic if hollow else framework.run
-            results = dict(zip(present, run(plan.adjoint, form, (*present.values(), *extras), numbers), strict=True))
+            results = dict(
+                zip(present, run(plan.adjoint, signature, (*present.values(), *extras), scalars), strict=True)
+            )
         return None, *map(results.get, range(len(grads) + len(extras)))

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 @pytest.fixture(scope="module")
 def reports():
     # In a process of its own, as this one may have Triton's interpreter switched on.
-    script = Path(__file__).parents[2] / "benchmarks/gpu_code.py"
+    script = Path(__file__).parents[3] / "benchmarks/gpu_code.py"
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, script, "--json"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

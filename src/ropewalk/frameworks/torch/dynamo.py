@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ropewalk.engines.frameworks.torch import private
-from ropewalk.engines.plan import Plan, decode
+from ropewalk.engines.plan import Plan, deserialize
 from ropewalk.errors import RopeError
+from ropewalk.frameworks.torch import private
 
 
 @torch.compiler.disable(reason="build each Rope, and call at_length, outside the compiled function")  # type: ignore[untyped-decorator,no-untyped-call]
@@ -25,15 +25,15 @@ def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def ropewalk_call(name: str, plans: tuple[int, ...], arguments: list[Any]) -> Any:
-    """Call the function `name`, with a plan in place of the token at each index in `plans`."""
+    """Call the function `name`, with a plan in place of the serialized one at each index in `plans`."""
     return untraced(_call, name, plans, arguments)
 
 
 def _call(name: str, plans: tuple[int, ...], arguments: list[Any]) -> Any:
     module, _, function = name.rpartition(".")
-    restored = [decode(value) if index in plans else value for index, value in enumerate(arguments)]
+    restored = [deserialize(value) if index in plans else value for index, value in enumerate(arguments)]
     try:
-        return getattr(import_module(f"ropewalk.engines.{module}"), function)(*restored)
+        return getattr(import_module(f"ropewalk.frameworks.{module}"), function)(*restored)
     except (RopeError, TypeError) as error:
         if not private.compiling():
             raise
@@ -52,7 +52,7 @@ def defer(name: str, arguments: tuple[Any, ...]) -> Any:
     for index, value in enumerate(arguments):
         if isinstance(value, Plan):
             plans.append(index)
-            value = value.token
+            value = value.serialized
         elif isinstance(value, np.ndarray):
             value = torch.from_numpy(value)
         elif isinstance(value, tuple | list):

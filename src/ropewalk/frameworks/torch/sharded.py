@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ropewalk.engines.form import Form, Numbers, form_of
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.shapes import check_shapes
+from ropewalk.engines.signature import CallSignature, Scalars, signature_of
 from ropewalk.errors import ArrayTypeError, RopeError
 
 
@@ -19,41 +19,45 @@ def is_sharded(operands: tuple[Tensor, ...]) -> bool:
     return module is not None and any(isinstance(x, module.DTensor) for x in operands)
 
 
-def run(
-    run_local: Callable[..., Any], plan: Plan, form: Form, operands: tuple[Any, ...], numbers: Numbers
+def rotate_shards(
+    run_local: Callable[..., Any], plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
 ) -> tuple[Any, ...]:
     """Rotate each array by itself, as each may be sharded in its own way."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    if not form.linear or form.written:
+    if not signature.linear or signature.written:
         raise RopeError("DTensors take the plain call without out=: for anything else pass their to_local() shards")
-    if form.positions and operands[form.names.index(form.positions)].requires_grad and torch.is_grad_enabled():
+    if (
+        signature.positions
+        and operands[signature.names.index(signature.positions)].requires_grad
+        and torch.is_grad_enabled()
+    ):
         raise RopeError("the gradient of positions would need communication between DTensor shards: detach them")
-    shapes = check_shapes(plan.geometry, form, operands)
-    count = len(form.streams)
+    shapes = check_shapes(plan.geometry, signature, operands)
+    count = len(signature.specs)
     results = []
-    for index, (stream, array) in enumerate(zip(form.streams, operands, strict=False)):
+    for index, (spec, array) in enumerate(zip(signature.specs, operands, strict=False)):
         if not isinstance(array, DTensor):
-            raise ArrayTypeError(f"{stream.source} is a plain tensor beside a DTensor: make it a DTensor too")
-        _check_placements(stream.source, array, form.layout, plan.geometry.head_dim)
-        spans = dict(zip(form.layout.replace("t", "s"), _spans(array), strict=True))
-        packed = "t" in form.layout
+            raise ArrayTypeError(f"{spec.source} is a plain tensor beside a DTensor: make it a DTensor too")
+        _check_placements(spec.source, array, signature.layout, plan.geometry.head_dim)
+        spans = dict(zip(signature.layout.replace("t", "s"), _spans(array), strict=True))
+        packed = "t" in signature.layout
         extras = [
             _local_part(name, x, shapes.per_token[name], spans.get("b", (0, 1)), spans["s"], packed)
-            for name, x in zip(form.names[count:], operands[count:], strict=True)
+            for name, x in zip(signature.names[count:], operands[count:], strict=True)
         ]
-        offset = numbers.offset
-        if form.step and extras and form.positions:
+        offset = scalars.offset
+        if signature.step and extras and signature.positions:
             extras[0] = extras[0].to(torch.float64 if extras[0].is_floating_point() else torch.int64) + spans["s"][0]
-        elif form.step:
+        elif signature.step:
             offset += spans["s"][0]
         # The rotation is linear, so a partial sum stays one; its gradient is whole on every rank.
         grad_placements = [Replicate() if placement.is_partial() else placement for placement in array.placements]
         (local,) = run_local(
             plan,
-            form_of(form.layout, (stream.source, *form.names[count:]), (stream,), form.step),
+            signature_of(signature.layout, (spec.source, *signature.names[count:]), (spec,), signature.step),
             (array.to_local(grad_placements=grad_placements), *extras),
-            Numbers(offset, gains=numbers.gains[index : index + stream.scaled]),
+            Scalars(offset, gains=scalars.gains[index : index + spec.scaled]),
         )
         stride = _dense_strides(array.shape, local.stride())
         results.append(DTensor.from_local(local, array.device_mesh, array.placements, shape=array.shape, stride=stride))

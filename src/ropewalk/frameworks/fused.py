@@ -1,25 +1,25 @@
-"""The fused serving call as a form."""
+"""The fused serving call as a signature."""
 
 from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from ropewalk.engines import frameworks
-from ropewalk.engines.dispatch import deferred, in_dynamo, locate, outputs
-from ropewalk.engines.form import Form, Numbers, Stream, form_of
+from ropewalk import frameworks
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.shapes import FLOAT8_LIMITS, dtype_name
+from ropewalk.engines.signature import ArraySpec, CallSignature, Scalars, signature_of
 from ropewalk.errors import RopeError, each, finite, non_negative, positive
+from ropewalk.frameworks.dispatch import deferred, in_dynamo, locate, outputs
 
 
-def attend(
+def serving_call(
     plan: Plan, q: Any, k: Any, v: Any, layout: str, positions: Any, offset: Any, which: Any, q_norm: Any, k_norm: Any,
     eps: float, norm_offset: float, q_scale: Any, cache: Any, slots: Any, cache_scales: Any, out: Any,
 ) -> Any:  # fmt: skip
     """`attention_inputs`, for a plan."""
     if in_dynamo():
         return deferred(
-            "fused.attend", plan, q, k, v, layout, positions, offset, which, q_norm, k_norm, eps, norm_offset,
+            "fused.serving_call", plan, q, k, v, layout, positions, offset, which, q_norm, k_norm, eps, norm_offset,
             q_scale, cache, slots, cache_scales, out,
         )  # fmt: skip
     framework = frameworks.by_type.get(type(q)) or frameworks.of("q", q)
@@ -44,20 +44,20 @@ def attend(
     optional = {
         "v": moved, "out[0]": q_out, "out[1]": k_out, "out[2]": None if moved is None else v_out,
         "q_norm": q_norm, "k_norm": k_norm, "q_scale": q_scale, "which": which,
-        "the key cache": keys, "the value cache": values, "slots": slots,
+        "key_cache": keys, "value_cache": values, "slots": slots,
     }  # fmt: skip
     given = {name: operand for name, operand in optional.items() if operand is not None}
-    form = _form(layout, step, q_gain is not None, cache_scales is not None, *names, *given)
+    signature = _signature(layout, step, q_gain is not None, cache_scales is not None, *names, *given)
     scaled = () if q_gain is None and cache_scales is None else (1.0 if q_gain is None else q_gain, *gains)
-    numbers = Numbers(
-        where.offset, non_negative("eps", eps), finite("norm_offset", norm_offset), scaled[: len(form.streams)]
+    scalars = Scalars(
+        where.offset, non_negative("eps", eps), finite("norm_offset", norm_offset), scaled[: len(signature.specs)]
     )
-    fresh = framework.run(plan, form, (q, k, *extras, *given.values()), numbers)
+    allocated = framework.run(plan, signature, (q, k, *extras, *given.values()), scalars)
     if q_out is None:
-        q_out = fresh[0]
+        q_out = allocated[0]
     if cache is not None:
         return q_out, k_out, v_out
-    return q_out, fresh[-1] if k_out is None else k_out, v if v_out is None else v_out
+    return q_out, allocated[-1] if k_out is None else k_out, v if v_out is None else v_out
 
 
 def _cache_gains(cache_scales: Any, keys: Any, values: Any) -> tuple[float, float]:
@@ -74,16 +74,16 @@ def _cache_gains(cache_scales: Any, keys: Any, values: Any) -> tuple[float, floa
 
 
 @lru_cache(maxsize=256)
-def _form(layout: str, step: int, q_scaled: bool, cache_scaled: bool, *names: str) -> Form:
+def _signature(layout: str, step: int, q_scaled: bool, cache_scaled: bool, *names: str) -> CallSignature:
     def maybe(name: str) -> str | None:
         return name if name in names else None
 
-    keys = maybe("the key cache")
-    if ("slots" in names) != (keys is not None) or (keys is None and "the value cache" in names):
+    keys = maybe("key_cache")
+    if ("slots" in names) != (keys is not None) or (keys is None and "value_cache" in names):
         raise RopeError("cache=(keys, values) and slots must be given together")
-    streams = [
-        Stream("q", "out[0]", scaled=q_scaled, norm=maybe("q_norm"), token_scaled="q_scale" in names),
-        Stream("k", maybe("out[1]") if keys else "out[1]", keys, scaled=cache_scaled, norm=maybe("k_norm")),
-        Stream("v", maybe("out[2]"), maybe("the value cache"), scaled=cache_scaled, rotates=False),
+    specs = [
+        ArraySpec("q", "out[0]", scaled=q_scaled, norm=maybe("q_norm"), token_scaled="q_scale" in names),
+        ArraySpec("k", maybe("out[1]") if keys else "out[1]", keys, scaled=cache_scaled, norm=maybe("k_norm")),
+        ArraySpec("v", maybe("out[2]"), maybe("value_cache"), scaled=cache_scaled, rotates=False),
     ]
-    return form_of(layout, ("q", "k", *names), tuple(streams[: 2 + ("v" in names)]), step)
+    return signature_of(layout, ("q", "k", *names), tuple(specs[: 2 + ("v" in names)]), step)
