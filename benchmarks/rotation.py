@@ -1,4 +1,4 @@
-"""The plain call on the CPU beside its peers: q and k, 32 + 8 heads, through the public call.
+"""The plain call on the CPU beside its peers: q and k, by default 32 + 8 heads, through the public call.
 
 python benchmarks/rotation.py [--head-dim 128] [--ggml LLAMA_CPP_LIB_FOLDER] [--chart FILE]
 """
@@ -13,10 +13,10 @@ from timing import HEADS, TOKENS, race, show
 import ropewalk as rw
 
 
-def measure(dtype, tokens, head_dim, ggml_folder):
+def measure(dtype, tokens, head_counts, head_dim, ggml_folder):
     torch.compiler.reset()
     rope, positions = rw.Rope(head_dim, 5e5), torch.arange(tokens)
-    q, k = (torch.randn(1, tokens, heads, head_dim).to(dtype) for heads in HEADS)
+    q, k = (torch.randn(1, tokens, heads, head_dim).to(dtype) for heads in head_counts)
     out, own = (q.clone(), k.clone()), (q.clone(), k.clone())
     rivals = {
         "transformers": peers.transformers(rope, q, k, positions),
@@ -81,9 +81,11 @@ def main():
     parser.add_argument("--ggml", help="the folder with llama.cpp's libraries, to time ggml_rope_ext too")
     parser.add_argument("--chart", help="write a chart to this file")
     arguments = parser.parse_args()
+    # With 700 tokens in float32, the input and output together just about fill a last-level cache.
+    shapes = {**{str(tokens): (tokens, HEADS) for tokens in TOKENS}, "700, 28 + 4 heads": (700, (28, 4))}
     rows = {
-        f"{dtype}, {tokens}": measure(getattr(torch, dtype), tokens, arguments.head_dim, arguments.ggml)
-        for dtype, tokens in itertools.product(("float32", "bfloat16"), TOKENS)
+        f"{dtype}, {name}": measure(getattr(torch, dtype), *shapes[name], arguments.head_dim, arguments.ggml)
+        for dtype, name in itertools.product(("float32", "bfloat16"), shapes)
     }
     show(f"Microseconds by dtype and tokens: heads of {arguments.head_dim}, {torch.get_num_threads()} threads", rows)
     if arguments.chart:

@@ -14,12 +14,12 @@ from timing import race, show
 import ropewalk as rw
 
 ROPE = rw.Rope(128, 1e6)
-TOKENS = (1, 32, 512, 4096)
+TOKENS = (1, 90, 1500, 4096)
 
 
 def fused(dtype, tokens, device):
     torch.compiler.reset()
-    q, k, v = torch.randn(tokens, 48, 128, dtype=dtype, device=device).split([32, 8, 8], dim=1)
+    q, k, v = torch.randn(tokens, 56, 128, dtype=dtype, device=device).split([40, 8, 8], dim=1)
     q_norm, k_norm = (torch.randn(128, dtype=dtype, device=device) for _ in "qk")
     cache = tuple(torch.zeros(8192, 8, 128, dtype=dtype, device=device) for _ in "kv")
     positions, slots = torch.arange(tokens, device=device), torch.randperm(8192, device=device)[:tokens]
@@ -67,7 +67,7 @@ def main(device="cpu"):
         | batched(getattr(torch, dtype), tokens, device)
         for dtype, tokens in itertools.product(("float32", "bfloat16"), TOKENS)
     }
-    show(f"Microseconds on {device}: 32 + 8 + 8 heads of 128 from one projection", rows)
+    show(f"Microseconds on {device}: 40 + 8 + 8 heads of 128 from one projection", rows)
 
 
 if __name__ == "__main__":

@@ -43,17 +43,19 @@ def cell(value):
 
 
 def show(title, rows):
-    """Print `{case: {column: value}}` as a table, and the geometric mean of each ratio column (named "vs ...")."""
+    """Print `{case: {column: value}}` as a table, and the geometric means of each "vs ..." column, also by dtype."""
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     table = Table("case", *columns, box=box.MARKDOWN)
     for column in table.columns[1:]:
         column.justify = "right"
     for case, row in rows.items():
         table.add_row(case, *(cell(row.get(column)) for column in columns))
-    ratios = {c: [row[c] for row in rows.values() if c in row] for c in columns if c.startswith("vs ")}
-    if ratios:
-        table.add_row(
-            "geometric mean", *(cell(statistics.geometric_mean(ratios[c])) if c in ratios else "" for c in columns)
-        )
+    ratios = [column for column in columns if column.startswith("vs ")]
+    dtypes = [dtype for dtype in ("float32", "bfloat16") if any(case.startswith(dtype) for case in rows)]
+    for group in [*(dtypes if len(dtypes) > 1 else []), ""] if ratios else []:
+        members = [row for case, row in rows.items() if case.startswith(group)]
+        values = {column: [row[column] for row in members if column in row] for column in ratios}
+        means = (cell(statistics.geometric_mean(values[c])) if values.get(c) else "" for c in columns)
+        table.add_row(f"geometric mean {group}".strip(), *means)
     print(title)
     Console(width=240, markup=False, highlight=False).print(table)

@@ -186,6 +186,24 @@ def test_every_16_bit_value_is_read_and_rounded_like_pytorch(dtype):
         torch.testing.assert_close(found, (x.float() * scale).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("pairing", ["half", "interleaved"])
+def test_bfloat16_after_a_norm_keeps_subnormals_and_rounds_ties_to_even(pairing):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    rope, ones = rw.Rope(128, pairing=pairing), torch.ones(1, 2, 128, dtype=torch.bfloat16)
+    for weights in values[values.float().abs() < 2.0**126].view(-1, 128):
+        for scale in (1.5, 0.001):
+            found = rw.attention_inputs(rope, ones, ones, layout="thd", q_norm=weights, eps=0, q_scale=scale)[0]
+            assert torch.equal(found[0, 1], (weights.float() * scale).bfloat16())
+
+
+def test_a_streamed_and_prefetched_new_output():
+    x = torch.randn(700, 28, 128, generator=torch.Generator().manual_seed(0))
+    with mock.patch.object(launch, "_describe", wraps=launch._describe) as describe, backends.no_launches():
+        found = ROPE(x, layout="thd")
+    assert describe.call_args.kwargs["streaming"]
+    assert torch.equal(found, torch.cat([ROPE(x[s : s + 70], offset=s, layout="thd") for s in range(0, 700, 70)]))
+
+
 def test_a_cpu_without_vector_extensions():
     tests = [f"{__file__}::test_every_16_bit_value_is_read_and_rounded_like_pytorch"]
     tests += [f"{Path(__file__).with_name('test_matrix.py')}::test_matrix[torch-{dtype}-{pairing}-bshd]" for dtype in

@@ -53,6 +53,7 @@ def test_each_private_name_is_in_use_today():
     assert (private.dispatch_modes(), private.transforms_active()) == (0, False)
     assert private.matcher(X)(X.clone())
     assert private.may_have_tangents is not private._has_tangents
+    assert private.allocator is not private._public_allocator
     assert private.compiling is not torch.compiler.is_compiling
     assert private.device_assertion(X.device) and private.flash_attention(X.device, X.dtype, 16)
 
@@ -68,6 +69,8 @@ def test_each_private_name_is_in_use_today():
         (forward_ad, "_current_level", None),
         (torch._C._dynamo.guards, "TensorGuards", None),
         (torch._C._dynamo.guards, "TensorGuards", lambda *_, **__: mock.Mock(check=lambda *_: True)),
+        (torch._C._dynamo.guards, "_empty_strided_cpu", None),
+        (torch._C._dynamo.guards, "_empty_strided_cpu", lambda shape, *_: torch.empty(shape)),
         (torch._guards, "CompileContext", None),
     ],
 )

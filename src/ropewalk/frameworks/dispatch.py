@@ -46,7 +46,7 @@ def locate(positions: Any, offset: Any) -> tuple[tuple[str, ...], tuple[Any, ...
     if offset is None:
         return (), (), 1, _NO_SCALARS
     if (type(offset) is int and -(2**62) < offset < 2**62) or type(offset).__name__ == "SymInt":
-        return (), (), 1, Scalars(offset)
+        return (), (), 1, tuple.__new__(Scalars, (offset, 0.0, 0.0, ()))  # a third of the constructor's time
     if isinstance(offset, Integral):
         return (), (), 1, Scalars(integer("offset", offset, minimum=-(2**63)))
     return ("offset",), (offset,), 1, _NO_SCALARS
@@ -57,13 +57,19 @@ def rotate(
     which: Any = None,
 ) -> Any:  # fmt: skip
     """The plain call, or its inverse."""
-    if in_dynamo():
+    # A decode step is mostly this function's own time, so the usual cases skip `in_dynamo` and `locate`.
+    if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
         return deferred("dispatch.rotate", inverse, plan, arrays, layout, positions, offset, scale, out, which)
     if not (count := len(arrays)):
         raise TypeError("give at least one array to rotate")
     if inverse:
         plan = derive("invert", plan)
-    names, extras, step, scalars = locate(positions, offset)
+    names: tuple[str, ...]
+    extras: tuple[Any, ...]
+    if offset is None and positions is not None:
+        names, extras, step, scalars = ("positions",), (positions,), 0, _NO_SCALARS
+    else:
+        names, extras, step, scalars = locate(positions, offset)
     if which is not None:
         names, extras = (*names, "which"), (*extras, which)
     if scale is not None:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ropewalk.engines.cpu.lanes import F16, F32, F64, I8, I16, I32, I64, Lanes, pack
+from llvmlite import ir
+
+from ropewalk.engines.cpu.lanes import F16, F32, F64, I8, I16, I32, I64, Lanes, Variable, pack
 from ropewalk.engines.cpu.private import target_features
 from ropewalk.engines.shapes import FLOAT8_LIMITS
 
@@ -15,6 +17,7 @@ class Target(NamedTuple):
 
     converts_float16: bool
     vector_bits: int
+    rounds_bfloat16: bool = False
 
     @classmethod
     def of(cls, context: Any) -> "Target":
@@ -22,7 +25,7 @@ class Target(NamedTuple):
         has = features.__contains__
         bits = 512 if has("+avx512bw") else 256 if has("+avx2") else 128
         # Without the instructions LLVM calls a conversion routine that Numba's runtime lacks.
-        return cls(has("+f16c") or triple.startswith(("aarch64", "arm64")), bits)
+        return cls(has("+f16c") or triple.startswith(("aarch64", "arm64")), bits, bits == 512 and has("+avx512bf16"))
 
 
 class _Minifloat(NamedTuple):
@@ -108,6 +111,19 @@ def _to_bfloat16_words(even: Lanes, odd: Lanes) -> Lanes:
     return kept + (dropped.call("usub.sat", (kept ^ -1) & 1) >> 15)
 
 
+def _to_bfloat16_words_natively(even: Lanes, odd: Lanes) -> Lanes:
+    """`_to_bfloat16_words` with AVX512-BF16, for a multiple of 16 lanes."""
+    if even.count > 16:
+        low, high = map(_to_bfloat16_words_natively, even.halves(), odd.halves())
+        return low.join(high)
+    both = odd.call_target("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(I16, 32), even)
+    words = Variable(both.pick([lane + half for lane in range(16) for half in (0, 16)]))
+    # The instruction flushes subnormals, so a vector with a zero exponent in it is rounded again.
+    with even.builder.if_then((words.get() & 0x7F80).equals(0).any().value, likely=False):
+        words.set(_to_bfloat16_words(even, odd))
+    return words.get()
+
+
 def evens_then_odds(count: int) -> list[int]:
     """The lane order in which bfloat16 needs no shuffle: each 32-bit word holds one even and one odd channel."""
     return [*range(0, count, 2), *range(1, count, 2)]
@@ -154,7 +170,9 @@ class Channels(NamedTuple):
         count = len(order)
         if self._in_words(count):
             even, odd = values.pick([order.index(channel) for channel in evens_then_odds(count)]).halves()
-            self.at(first).store(_to_bfloat16_words(even, odd), self.streaming)
+            native = self.target.rounds_bfloat16 and count % 32 == 0
+            words = (_to_bfloat16_words_natively if native else _to_bfloat16_words)(even, odd)
+            self.at(first).store(words, self.streaming)
         else:
             values = values.pick([order.index(channel) for channel in range(count)])
             self.store_raw(first, _encode(self.target, self.dtype, values))

@@ -121,6 +121,17 @@ class Lanes:
         function = _declare(self.builder.module, signature, f"llvm.{intrinsic}.{suffix}")
         return self._new(self.builder.call(function, [self.value, *(other.value for other in others)]))
 
+    def call_target(self, intrinsic: str, result: Any, *others: "Lanes") -> "Lanes":
+        """An intrinsic of one kind of CPU, by its full name."""
+        values = [self.value, *(other.value for other in others)]
+        signature = ir.FunctionType(result, [value.type for value in values])
+        return self._new(self.builder.call(_declare(self.builder.module, signature, intrinsic), values))
+
+    def any(self) -> "Lanes":
+        """Whether this condition holds in any lane."""
+        mask = self.builder.bitcast(self.value, ir.IntType(self.count))
+        return self._new(self.builder.icmp_unsigned("!=", mask, mask.type(0)))
+
     def load(self, element: Any, count: int = 0) -> "Lanes":
         """Read from this address, which need not be aligned."""
         loaded = ir.VectorType(element, count) if count else element

@@ -26,6 +26,15 @@ POOL_BYTES = 1 << 20
 STREAMING_BYTES = 24 << 20
 """From here on the input and output together exceed a typical last-level cache."""
 
+NEW_STREAMING_BYTES = 8 << 20
+MAPPED_BYTES = 32 << 20
+"""Between these a new output is streamed too. `malloc` then takes turns among blocks that it has had before, which have
+left the cache. From the second on it maps new pages, which the system has just zeroed into the cache."""
+
+PREFETCH_BYTES = 4 << 20
+PREFETCH_HEADS = 12
+"""From this much input on, which no core's own caches hold, memory is asked for this many heads before it is used."""
+
 _FIRST_POINTER = CALL.itemsize // 8
 _FAILED = offset_of(CALL, "failed")
 
@@ -33,10 +42,7 @@ _FAILED = offset_of(CALL, "failed")
 def prepare(job: Job, openmp: bool) -> Launch:
     """The launch of a job. With `openmp` it may use PyTorch's threads."""
     signature, tokens = job.signature, job.shapes.batch * job.shapes.seq
-    size = sum(
-        tokens * math.prod(job.shapes.heads[spec.source][2:]) * job.meta[spec.source].itemsize
-        for spec in signature.specs
-    )
+    size = _input_bytes(job)
     if not size:
         return lambda *_: None
     from ropewalk.engines.cpu import compiler  # imports Numba
@@ -46,7 +52,8 @@ def prepare(job: Job, openmp: bool) -> Launch:
     gain_count = len(signature.specs) if any(spec.scaled for spec in signature.specs) else 0
     pack = struct.Struct(f"16x4q2d{len(job.names)}Q{gain_count}d").pack
     written, verified, check_values = bool(signature.written), job.verified, _value_check(job)
-    streamed = _Streamed(job) if size >= STREAMING_BYTES else None
+    least = NEW_STREAMING_BYTES if signature.allocated else STREAMING_BYTES
+    streamed = _Streamed(job) if size >= least else None
     small, drive_address = size < 2 * OPENMP_BYTES, compiler.driver()
     # A small job keeps the GIL. Without declared arguments, ctypes passes bytes as a pointer at the least cost.
     drive = (ctypes.PYFUNCTYPE if small else ctypes.CFUNCTYPE)(None)(drive_address)
@@ -77,6 +84,12 @@ def prepare(job: Job, openmp: bool) -> Launch:
     return launch
 
 
+def _input_bytes(job: Job) -> int:
+    sources = [spec.source for spec in job.signature.specs]
+    per_token = sum(math.prod(job.shapes.heads[name][2:]) * job.meta[name].itemsize for name in sources)
+    return job.shapes.batch * job.shapes.seq * per_token
+
+
 def _has_float_positions(job: Job) -> bool:
     return job.signature.positions is not None and "float" in job.meta[job.signature.positions].dtype
 
@@ -105,11 +118,9 @@ class _Streamed:
         self.job = job
         self.records: array[int] | None = None
         geometry, specs = job.geometry, job.signature.specs
-        self.pairs = [
-            (job.names.index(s.source), job.names.index(s.target)) for s in specs if s.target in job.signature.names
-        ]
+        self.pairs = [(job.names.index(s.source), job.names.index(s.target)) for s in specs if s.target is not None]
         self.possible = (
-            len(self.pairs) == len(specs)
+            all(job.meta[str(spec.target)].size < MAPPED_BYTES for spec in job.signature.allocated)
             and job.signature.linear
             and all(
                 size % 64 == 0
@@ -191,6 +202,7 @@ def _describe_pass(job: Job, index: int, spec: ArraySpec, target: str, streaming
         page_size=max(job.shapes.heads[target][1], 1) if to_cache else 0,
         gathers=job.signature.gathers,
         norm=_word(job, spec.norm),
+        ahead=PREFETCH_HEADS if _input_bytes(job) >= PREFETCH_BYTES else 0,
         norm_channel=norm.strides[0] if norm else 0,
         source=_word(job, spec.source),
         target=_word(job, target),

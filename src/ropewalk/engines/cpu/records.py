@@ -32,11 +32,11 @@ TOKENS = _record("array kind axis batch seq")
 """A per-token operand: its array, dtype and strides. An absent one has kind -1, and reads as 0."""
 
 PASS = _record(
-    "fill rows heads width start pairs by_head gain token_scaled page_size gathers norm norm_channel "
+    "fill rows heads width start pairs by_head gain token_scaled page_size gathers norm norm_channel ahead "
     "source source_batch source_seq source_head source_channel target target_batch target_seq target_head "
     "target_channel"
 )
-"""One array to one target. `page_size` is 0 unless the target is a cache."""
+"""One array to one target. `page_size` is 0 unless the target is a cache. `ahead` is in heads, or 0."""
 
 DECODE = _record(
     "ticket finished rows heads group splits spans blocks stops ranges table plan sinks partial "

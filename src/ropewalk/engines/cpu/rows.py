@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ropewalk.engines.cpu.formats import Channels, Target, evens_then_odds
+from ropewalk.engines.cpu.formats import STORAGE, Channels, Target, evens_then_odds
 from ropewalk.engines.cpu.lanes import F32, F64, I32, I64, Lanes, Variable, in_blocks, repeat
 from ropewalk.engines.cpu.records import CALL, PASS, Variant, offset_of
 from ropewalk.engines.phase import near_zero
@@ -95,6 +95,8 @@ def turn_heads(
     table_step: Lanes, count: Lanes, gain: Lanes,
 ) -> None:  # fmt: skip
     """Normalise, rotate, scale and store `count` heads. `call` and `work` are the addresses of a CALL and a PASS."""
+    # With its test for subnormals, native rounding is 4% faster than integers beside a norm, and 5% slower without.
+    target = target._replace(rounds_bfloat16=target.rounds_bfloat16 and variant.norm is not None)
     blocks = Blocks(target, variant.source, variant.pairing)
     real = blocks.real
 
@@ -113,13 +115,26 @@ def turn_heads(
         eps, norm_offset = ((call + offset_of(CALL, name)).load(F64).as_float(real) for name in ("eps", "norm_offset"))
         weights = channels(variant.norm, (call + field("norm") * 8).load(I64), field("norm_channel"))
 
-    def head(index: Lanes) -> None:
+    ahead, block_bytes = field("ahead"), 2 * blocks.size * STORAGE[variant.source].width // 8
+
+    def factor_of(index: Lanes, whole_blocks: bool) -> Lanes:
+        reader = channels(variant.source, source + index * source_step, source_stride)
+        total = _sum_of_squares(blocks, reader, width, whole_blocks)
+        return gain / (total / width.to("sitofp", real) + eps).call("sqrt")
+
+    # A norm's factor is a long chain of dependent steps, so it is started one head early.
+    upcoming = Variable(gain)
+    if variant.norm is not None:
+        with count.builder.if_then((count > 0).value):
+            upcoming.set(factor_of(count.like(0), False))
+
+    def head(index: Lanes, whole_blocks: bool) -> None:
         reader = channels(variant.source, source + index * source_step, source_stride)
         writer = channels(variant.target, out + index * out_step, out_stride)._replace(streaming=variant.streaming)
         row = table + index * table_step
-        factor = gain
+        factor = upcoming.get()
         if variant.norm is not None:
-            factor = gain / (_sum_of_squares(blocks, reader, width) / width.to("sitofp", real) + eps).call("sqrt")
+            upcoming.set(factor_of((index + 1).at_most(count - 1), whole_blocks))
 
         def read(first: Lanes, order: list[int]) -> Lanes:
             values = reader.load(first, order, real)
@@ -150,6 +165,17 @@ def turn_heads(
 
             in_blocks(side.equals(0).choose(start, width - end), blocks.size, copy)
 
+        def turn_block(block: Lanes) -> None:
+            with index.builder.if_then((ahead > 0).value):
+                for line in range(0, block_bytes, 64):
+                    (reader.address + ahead * source_step + block * block_bytes + line).prefetch()
+                    if not variant.streaming:
+                        (writer.address + ahead * out_step + block * block_bytes + line).prefetch()
+            turn(block * blocks.size, blocks.size)
+
+        if whole_blocks:
+            repeat(pairs >> blocks.size.bit_length() - 1, turn_block)
+            return
         if variant.pairing is not None:
             in_blocks(pairs, blocks.size, turn)
         needed = pairs * 2 < width
@@ -158,14 +184,23 @@ def turn_heads(
         with index.builder.if_then(needed.value):
             repeat(index.like(2), pass_through)
 
-    repeat(count, head)
+    if variant.pairing is None or variant.strided:
+        repeat(count, lambda index: head(index, False))
+        return
+    # The usual head has no remainder and nothing to pass through. Its own loop keeps all that it needs in registers.
+    usual = (pairs * 2).equals(width) & (pairs & blocks.size - 1).equals(0)
+    with count.builder.if_else(usual.value) as (then, otherwise):
+        with then:
+            repeat(count, lambda index: head(index, True))
+        with otherwise:
+            repeat(count, lambda index: head(index, False))
 
 
 def any_order(dtype: str, count: int) -> list[int]:
     return evens_then_odds(count) if dtype == "bfloat16" else list(range(count))
 
 
-def _sum_of_squares(blocks: Blocks, reader: Channels, width: Lanes) -> Lanes:
+def _sum_of_squares(blocks: Blocks, reader: Channels, width: Lanes, whole_blocks: bool) -> Lanes:
     zero = width.like(0).to("sitofp", blocks.real)
     wide, narrow = Variable(zero.splat(2 * blocks.size)), Variable(zero)
 
@@ -176,5 +211,8 @@ def _sum_of_squares(blocks: Blocks, reader: Channels, width: Lanes) -> Lanes:
         else:
             narrow.set(narrow.get() + (values * values).total())
 
+    if whole_blocks:
+        repeat(width >> blocks.size.bit_length(), lambda block: add(block * (2 * blocks.size), 2 * blocks.size))
+        return wide.get().total()
     in_blocks(width, 2 * blocks.size, add)
     return wide.get().total() + narrow.get()

@@ -1,6 +1,5 @@
 """Gradients through the kernels. The backward pass is the call with the sine negated, so it saves only positions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,7 @@ from torch import Tensor
 
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.signature import CallSignature, Scalars, plain_signature
-from ropewalk.frameworks.torch.kernels import has_memory
-
-Run = Callable[[Plan, CallSignature, tuple[Tensor, ...], Scalars], tuple[Tensor, ...]]
+from ropewalk.frameworks.torch.kernels import Run, has_memory
 
 
 def has_backward(signature: CallSignature, operands: tuple[Tensor, ...]) -> bool:

@@ -23,12 +23,12 @@ _library.define(f"write(Tensor(a!)[] written, Tensor[] others, {_ARGUMENTS}) -> 
 
 def _rotate(operands: Sequence[Tensor], plan: str, signature: str, offset: int, reals: list[float]) -> tuple[Any, ...]:
     rotation, call, tensors = deserialize(plan), CallSignature.deserialize(signature), tuple(operands)
-    for geometry, matches, _, launch in kernels.recent.get(call, ()):  # noqa: B007
+    for geometry, matches, _, run in kernels.recent.get(call, ()):  # noqa: B007
         if geometry == rotation.geometry and matches(*tensors):
             break
     else:
-        launch = kernels.prepare(rotation.geometry, call, tensors)
-    return kernels.execute(launch, rotation, call, tensors, Scalars(offset, reals[0], reals[1], tuple(reals[2:])))
+        run = kernels.prepare(rotation.geometry, call, tensors)
+    return run(rotation, call, tensors, Scalars(offset, reals[0], reals[1], tuple(reals[2:])))
 
 
 def _write(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -42,14 +42,14 @@ class _Torch(Framework):
 
     def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
         """Repeat a recent launch if the call is like it, and otherwise choose an engine."""
-        for geometry, matches, requires_grad, launch in kernels.recent.get(signature, ()):
+        for geometry, matches, requires_grad, run in kernels.recent.get(signature, ()):
             if matches(*operands) and geometry == plan.geometry:
                 if private.dispatch_modes() or private.may_have_tangents(operands):  # `matches` sees all other modes
                     break
                 if not (requires_grad and torch.is_grad_enabled()):
-                    return kernels.execute(launch, plan, signature, operands, scalars)
+                    return run(plan, signature, operands, scalars)
                 if autograd.has_backward(signature, operands):
-                    return _recorded((self, partial(kernels.execute, launch), plan, signature, scalars), *operands)
+                    return _recorded((self, run, plan, signature, scalars), *operands)
                 break
         return self._choose(plan, signature, operands, scalars)
 
@@ -81,11 +81,7 @@ class _Torch(Framework):
         if (eager or compiled.prefers_kernels(signature, operands)) and (
             not tracked or autograd.has_backward(signature, operands)
         ):
-            run = (
-                partial(kernels.execute, kernels.prepare(plan.geometry, signature, operands))
-                if eager
-                else compiled.record
-            )
+            run = kernels.prepare(plan.geometry, signature, operands) if eager else compiled.record
             return (
                 _recorded((self, run, plan, signature, scalars), *operands)
                 if tracked

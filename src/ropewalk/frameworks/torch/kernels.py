@@ -5,14 +5,14 @@ import mmap
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
-from operator import is_, itemgetter
+from operator import call, is_, itemgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ropewalk.engines import launches
@@ -27,7 +27,10 @@ from ropewalk.frameworks.torch import private
 MAX_RECENT = 4
 HUGE_BYTES = 4 << 20
 
-recent: dict[CallSignature, tuple[tuple[Geometry, Callable[..., bool], bool, Launch], ...]] = {}
+Run = Callable[[Plan, CallSignature, tuple[Tensor, ...], Scalars], tuple[Tensor, ...]]
+"""Carries out a call, and returns its new tensors."""
+
+recent: dict[CallSignature, tuple[tuple[Geometry, Callable[..., bool], bool, Run], ...]] = {}
 """Each signature's last launches, as a short cut: the geometry, a test of the operands, and if any requires grad."""
 
 _data_ptr = Tensor.data_ptr
@@ -59,7 +62,7 @@ def _try_triton(device: torch.device) -> None:
     plan = Plan.build(Geometry(2, 0, 1, False, 0), np.ones(1), None, 1.0)
     pair = torch.tensor([[1.0, 0.0]], dtype=torch.float32, device=device)
     signature = plain_signature("td", 1, False, False, 1, ())
-    (turned,) = execute(prepare(plan.geometry, signature, (pair,)), plan, signature, (pair,), Scalars(1))
+    (turned,) = prepare(plan.geometry, signature, (pair,))(plan, signature, (pair,), Scalars(1))
     if not np.allclose(turned.tolist(), [[np.cos(1), np.sin(1)]]):
         raise RuntimeError(f"a trial gave {turned.tolist()}")
 
@@ -101,36 +104,33 @@ def engine_for(job: Job, device: torch.device) -> Launch:
     return prepare_gpu(job, device)
 
 
-def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor, ...]) -> Launch:
-    """Check a call and find its launch, which also becomes the signature's most recent."""
+def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor, ...]) -> Run:
+    """Check a call, and find the function that runs it. That also becomes the signature's most recent."""
     key = (signature, geometry, operands[0].device, *[(x.shape, x.stride(), x.dtype) for x in operands])
-    if (launch := launches.cache.get(key)) is None:
-        allocated = [empty_like(operands[index]) for index in signature.allocate_like]
-        job = Job(geometry, signature, [meta_of(x) for x in (*operands, *allocated)])
-        launch = engine_for(job, operands[0].device)
-        if operands[0].is_cpu and sys.platform == "linux" and any(x.nbytes >= HUGE_BYTES for x in allocated):
-            launch = _in_huge_pages(launch, len(operands))
-        launches.keep(key, launch)
-    entry = geometry, _matcher(operands), any(x.requires_grad for x in operands), launch
+    run: Run = launches.cache.get(key) or launches.keep(key, _build(geometry, signature, operands))
+    entry = geometry, _matcher(operands), any(x.requires_grad for x in operands), run
     recent[signature] = (entry, *recent.get(signature, ()))[:MAX_RECENT]
-    return launch
+    return run
 
 
-def execute(
-    launch: Launch, plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars
-) -> tuple[Tensor, ...]:
-    """Allocate a prepared call's new tensors, run it, and return them."""
-    allocated: tuple[Tensor, ...] = ()
-    for index in signature.allocate_like:
-        allocated += (empty_like(operands[index]),)
-    arrays = operands + allocated
-    pointers = (*map(_data_ptr, arrays),)
-    if 0 in pointers:
-        _check_allocated(signature, operands)
-    launch(plan, arrays, pointers, scalars)
-    if signature.written:
-        increment_version([operands[index] for index in signature.written])  # in case autograd has saved one of these
-    return allocated
+def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor, ...]) -> Run:
+    outputs = [torch.empty_like(examples[index]) for index in signature.allocate_like]
+    launch = engine_for(Job(geometry, signature, [meta_of(x) for x in (*examples, *outputs)]), examples[0].device)
+    allocators = [_allocator(x) for x in outputs]
+    written = _picker(signature.written) if signature.written else None
+
+    def run(plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars) -> tuple[Tensor, ...]:
+        allocated = (*map(call, allocators),) if allocators else ()
+        arrays = operands + allocated
+        pointers = (*map(_data_ptr, arrays),)
+        if not all(pointers):
+            _check_allocated(signature, operands)
+        launch(plan, arrays, pointers, scalars)
+        if written:
+            increment_version(written(operands))  # so that autograd notices if it had saved one of these
+        return allocated
+
+    return run
 
 
 def _matcher(examples: tuple[Tensor, ...]) -> Callable[..., bool]:
@@ -165,14 +165,15 @@ def _madvise() -> Any:
     return function
 
 
-def _in_huge_pages(launch: Launch, first_allocated: int) -> Launch:
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    empty = private.allocator(like)
+    huge = like.is_cpu and like.nbytes >= HUGE_BYTES and sys.platform == "linux"
+    return partial(_in_huge_pages, empty) if huge else empty
+
+
+def _in_huge_pages(empty: Callable[[], Tensor]) -> Tensor:
     """Filling a large new tensor is mostly page faults, so ask for huge pages as NumPy does."""
-
-    def advised(plan: Plan, arrays: Sequence[Any], pointers: tuple[int, ...], scalars: Scalars) -> None:
-        for tensor, pointer in zip(arrays[first_allocated:], pointers[first_allocated:], strict=True):
-            if tensor.nbytes >= HUGE_BYTES:
-                skipped = -pointer % mmap.PAGESIZE
-                _madvise()(pointer + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
-        launch(plan, arrays, pointers, scalars)
-
-    return advised
+    tensor = empty()
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return tensor

@@ -5,7 +5,7 @@ Each is tried once against a known answer. If it is gone or has changed, a slowe
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -76,6 +76,21 @@ def _never_matches(*examples: Tensor) -> Callable[..., bool]:
     return lambda *tensors: False
 
 
+def _public_allocator(like: Tensor) -> Callable[[], Tensor]:
+    return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+
+def _find_allocator() -> Any:
+    empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+    def allocator(like: Tensor) -> Callable[[], Tensor]:
+        return partial(empty, tuple(like.shape), like.stride(), like.dtype) if like.is_cpu else _public_allocator(like)
+
+    like = torch.zeros(2, 3, dtype=torch.float16, device="cpu").T
+    made = allocator(like)().zero_()
+    return allocator if (made.stride(), made.dtype) == (like.stride(), like.dtype) and made.equal(like) else None
+
+
 def _find_compile_context() -> Callable[[], bool] | None:
     current = torch._guards.CompileContext.try_get
     return (lambda: current() is not None) if current() is None else None
@@ -96,6 +111,9 @@ matcher: Callable[..., Callable[..., bool]] = _checked(_find_guards, _never_matc
 It covers type, device, dtype, sizes, strides, requires_grad and the dispatch keys in force, which `torch.func` and
 tracing change. Reading all that from Python takes longer than a decode step's whole rotation.
 """
+
+allocator: Callable[[Tensor], Callable[[], Tensor]] = _checked(_find_allocator, _public_allocator)
+"""A maker of new tensors with the shape and strides of a dense one. `empty_like` makes a decode step 13% slower."""
 
 compiling: Callable[[], bool] = _checked(_find_compile_context, torch.compiler.is_compiling)
 """Whether torch.compile is tracing on this thread. The public flag is shared by all threads."""
