@@ -204,6 +204,18 @@ def test_a_streamed_and_prefetched_new_output():
     assert torch.equal(found, torch.cat([ROPE(x[s : s + 70], offset=s, layout="thd") for s in range(0, 700, 70)]))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_streamed_serving_call(dtype):
+    q, k, v = torch.randn(40, 8, 128, generator=torch.Generator().manual_seed(0)).bfloat16().split([4, 2, 2], 1)
+    results = []
+    for least in (0, 1 << 40):
+        cache = [torch.zeros(64, 2, 128, dtype=dtype) for _ in "kv"]
+        with mock.patch.object(launch, "NEW_STREAMING_BYTES", least), backends.no_launches():
+            found = rw.attention_inputs(ROPE, q, k, v, layout="thd", q_norm=q[0, 0], cache=cache, slots=range(9, 49))
+        results.append([x.float() for x in (found[0], *cache)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_a_cpu_without_vector_extensions():
     tests = [f"{__file__}::test_every_16_bit_value_is_read_and_rounded_like_pytorch"]
     tests += [f"{Path(__file__).with_name('test_matrix.py')}::test_matrix[torch-{dtype}-{pairing}-bshd]" for dtype in

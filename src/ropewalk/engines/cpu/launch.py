@@ -111,23 +111,20 @@ def _value_check(job: Job) -> Callable[[Sequence[Any]], None] | None:
 class _Streamed:
     """A large job whose stores bypass the CPU's caches, which saves reading the output before it is overwritten.
 
-    That needs aligned outs. It does not pay for the input itself or for new pages, which are in cache already.
+    That needs aligned targets. It does not pay for the input itself or for new pages, which are in cache already.
     """
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.records: array[int] | None = None
         geometry, specs = job.geometry, job.signature.specs
-        self.pairs = [(job.names.index(s.source), job.names.index(s.target)) for s in specs if s.target is not None]
-        self.possible = (
-            all(job.meta[str(spec.target)].size < MAPPED_BYTES for spec in job.signature.allocated)
-            and job.signature.linear
-            and all(
-                size % 64 == 0
-                for spec in specs
-                for *outer, channel in [job.strides(str(spec.target))]
-                for size in (*outer, *(channel * n for n in (geometry.start, geometry.pairs, geometry.head_dim)))
-            )
+        targets = [(spec.source, name) for spec in specs for name in (spec.target, spec.cache) if name is not None]
+        self.pairs = [(job.names.index(source), job.names.index(target)) for source, target in targets]
+        self.possible = all(job.meta[str(spec.target)].size < MAPPED_BYTES for spec in job.signature.allocated) and all(
+            size % 64 == 0
+            for _, name in targets
+            for *outer, channel in [job.strides(name)]
+            for size in (*outer, *(channel * n for n in (geometry.start, geometry.pairs, job.shapes.heads[name][3])))
         )
 
     def records_for(self, pointers: tuple[int, ...]) -> "array[int] | None":

@@ -78,15 +78,12 @@ class _Torch(Framework):
         if private.transformed(operands):
             return self.run_generic(plan, signature, operands, scalars)
         eager = not private.dispatch_modes() and all(type(x) in _PLAIN for x in operands) and kernels.can_run(operands)
-        if (eager or compiled.prefers_kernels(signature, operands)) and (
-            not tracked or autograd.has_backward(signature, operands)
-        ):
+        differentiable = not tracked or autograd.has_backward(signature, operands)
+        if differentiable and (eager or compiled.prefers_kernels(signature, operands)):
             run = kernels.prepare(plan.geometry, signature, operands) if eager else compiled.record
-            return (
-                _recorded((self, run, plan, signature, scalars), *operands)
-                if tracked
-                else run(plan, signature, operands, scalars)
-            )
+            if tracked:
+                return _recorded((self, run, plan, signature, scalars), *operands)
+            return run(plan, signature, operands, scalars)
         if "which" in signature.names and eager and operands[0].is_cpu:
             check_which(operands[signature.names.index("which")], plan.geometry.ropes)
         return self.run_generic(plan, signature, compiled.with_checked_indices(plan, signature, operands), scalars)
