@@ -324,6 +324,7 @@ def test_a_tensor_subclass_sees_the_operations():
 @pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
 def test_nested_and_sparse_tensors_are_refused(layout):
     nested = torch.nested.nested_tensor([torch.ones(n, 2, 16) for n in (3, 5)], layout=layout)
+    ROPE(inputs()[0], layout="bshd")  # so that there is a recent call to compare with
     for x, message in ((nested, "nested tensor"), (inputs()[0].to_sparse(), "to_dense")):
         with pytest.raises(rw.RopeError, match=message):
             ROPE(x, layout="bshd")
