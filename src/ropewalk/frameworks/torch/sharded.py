@@ -46,6 +46,8 @@ def rotate_shards(
             _local_part(name, x, shapes.per_token[name], spans.get("b", (0, 1)), spans["s"], packed)
             for name, x in zip(signature.names[count:], operands[count:], strict=True)
         ]
+        if plan.geometry.axes and signature.positions in ("positions", "by") and not packed and extras[0].ndim == 2:
+            extras[0] = extras[0][None]  # or a shard's rows could be taken for axes
         offset = scalars.offset
         if signature.step and extras and signature.positions:
             extras[0] = extras[0].to(torch.float64 if extras[0].is_floating_point() else torch.int64) + spans["s"][0]
