@@ -42,7 +42,9 @@ def measure(dtype, tokens, head_counts, head_dim, ggml_folder):
         )
 
     row = {}
-    for name, time in race(ours | rivals | {"copy": lambda: (out[0].copy_(q), out[1].copy_(k))}).items():
+    contestants = ours | rivals | {"copy": lambda: (out[0].copy_(q), out[1].copy_(k))}
+    # ONNX Runtime's threads spin for longer than OpenMP's.
+    for name, time in race(contestants, pause=0.05 if "ONNX Runtime" in rivals else 0.01).items():
         peer = name.partition("/")[0]
         row[peer] = min(time, row.get(peer, time))
     fastest = min(("transformers", "torch.compile", "ONNX Runtime"), key=lambda name: row.get(name, float("inf")))

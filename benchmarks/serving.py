@@ -57,7 +57,7 @@ def batched(dtype, tokens, device):
         "Rope": partial(ROPE, q, k, **where),
         "RopeBatch": partial(batch, q, k, which=torch.randint(8, (tokens,), device=device), **where),
     }
-    row = race(calls, rounds=11, wait=getattr(torch, device).synchronize)
+    row = race(calls, rounds=7, wait=getattr(torch, device).synchronize)
     return {"RopeBatch / Rope": row["RopeBatch"] / row["Rope"]}
 
 

@@ -11,7 +11,7 @@ TOKENS = (1, 32, 512, 8192)
 HEADS = (32, 8)
 
 
-def race(contestants, rounds=5, seconds=0.06, wait=lambda: None):
+def race(contestants, rounds=5, seconds=0.04, pause=0.01, wait=lambda: None):
     """Microseconds per call for each of `{name: function}`.
 
     The contestants take turns, and each gets the median of its rounds, so that all see the same machine.
@@ -21,7 +21,7 @@ def race(contestants, rounds=5, seconds=0.06, wait=lambda: None):
         function()
     for _ in range(rounds):
         for name, function in contestants.items():
-            time.sleep(0.05)  # the last one's threads are still spinning
+            time.sleep(pause)  # the last one's threads are still spinning
             calls, start = 0, time.perf_counter()
             while time.perf_counter() - start < seconds / 2:
                 function()

@@ -72,7 +72,7 @@ def relative_cost():
     rows = {}
     for dtype, tokens in itertools.product(("float32", "bfloat16"), (3, 300, 3000)):
         cases = variants(getattr(torch, dtype), tokens)
-        times = race({name: call for name, (call, _) in cases.items()}, seconds=0.02)
+        times = race({name: call for name, (call, _) in cases.items()}, rounds=3, seconds=0.02)
         for name, (_, size) in cases.items():
             rows.setdefault(name, {})[f"{dtype}, {tokens}"] = times[name] / size / (times["plain"] / cases["plain"][1])
     show("Time per byte, relative to the plain call, by dtype and tokens", rows)
@@ -141,7 +141,7 @@ def start_up():
     setup = "import torch, ropewalk; x = torch.ones(4, 8, 128)"
     call = "ropewalk.Rope(128)(x, layout='thd')"
     samples = {"import ropewalk": [], "first call, cold": [], "first call, cached": [], "ropewalk inspect": []}
-    for _ in range(5):
+    for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             config = Path(cache, "config.json")
             config.write_text('{"model_type": "llama", "head_dim": 128, "num_hidden_layers": 32}')
