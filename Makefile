@@ -22,10 +22,9 @@ bench: .venv/.dev
 gpu: export PYTHONPATH := src
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA or ROCm GPU'"
-	$(PYTHON) -m pytest -q tests/gpu/test_on_device.py tests/gpu/test_launch.py tests/core/test_matrix.py \
-		tests/core/test_bad_calls.py tests/serving/test_attention_inputs.py tests/frameworks/test_torch.py \
-		tests/gpu/test_attention_on_device.py tests/attention/test_attend.py tests/attention/test_torch.py \
-		-k "(triton or gpu) and not mixed_frameworks"
+	$(PYTHON) -m pytest -q tests/engines tests/attention/test_attend.py tests/attention/test_torch.py \
+		tests/serving/test_attention_inputs.py tests/frameworks/test_torch.py \
+		-k "(triton or gpu or e5m2) and not mixed_frameworks and not compiled_code"
 	$(PYTHON) benchmarks/gpu.py
 	$(PYTHON) benchmarks/serving.py cuda
 	$(PYTHON) benchmarks/attention.py cuda

@@ -57,7 +57,17 @@ def test_a_missing_extra_is_named(extra, statement):
 
 
 def test_imports_point_one_way():
-    levels = {"engines": 0, "readers": 2, "checking": 2, "hf": 3, "interop": 3, "nn": 3, "cli": 4, "__main__": 5}
+    levels = {
+        "engines": 0,
+        "frameworks": 0.5,
+        "readers": 2,
+        "checking": 2,
+        "hf": 3,
+        "interop": 3,
+        "nn": 3,
+        "cli": 4,
+        "__main__": 5,
+    }
     levels |= {"writers": 2, "evaluation": 3, "mlx_lm": 3}
     levels |= dict.fromkeys(("errors", "extras"), -1)
     for path in (ROOT / "src/ropewalk").rglob("*.py"):

@@ -191,3 +191,10 @@ def test_a_static_method_refuses_a_cache_from_another(filled_by):
     with pytest.raises(rw.RopeError, match="start from an empty cache"):
         chunked(rw.extend(model, 128, "yarn"), tokens(1), 1, cache)
     assert cache.get_seq_length() == 10
+
+
+def test_a_generation_past_a_static_length_is_refused_on_the_host(monkeypatch):
+    model = rw.extend(build(), 40, "yarn")
+    monkeypatch.setattr("ropewalk.hf.seam.within", lambda positions, length: positions)  # as if left to a device
+    with pytest.raises(rw.RopeError, match="needs 41 positions"):
+        model.generate(tokens(38), max_new_tokens=9)

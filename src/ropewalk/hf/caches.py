@@ -68,7 +68,7 @@ def roll_back(cache: Any, past: int) -> None:
 
 
 def run_or_roll_back(run: Callable[[], Any], cache: Any) -> Any:
-    """`run()`, after which a cache has either all of the call's tokens or none. Nothing is read from a device for it."""
+    """`run()`, after which a cache has either all of the call's tokens or none. Only a failure reads a device."""
     if not isinstance(cache, Cache) or torch.compiler.is_compiling():
         return run()
     past = found if isinstance(found := cache.get_seq_length(), int) else found.clone()

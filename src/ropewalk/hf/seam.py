@@ -22,7 +22,17 @@ from ropewalk.hf.calls import Call, current
 from ropewalk.hf.edits import Edits, forward_name, own_forward
 from ropewalk.hf.extension import Extension
 from ropewalk.hf.parts import Parts
-from ropewalk.hf.rotary import EXACT, Kind, Rotation, rotary_arguments, rotations, stock_tables, uncompiled, within
+from ropewalk.hf.rotary import (
+    EXACT,
+    Kind,
+    Rotation,
+    require_within,
+    rotary_arguments,
+    rotations,
+    stock_tables,
+    uncompiled,
+    within,
+)
 from ropewalk.rope import Rope
 from ropewalk.scaling import Custom, DynamicNTK
 
@@ -183,6 +193,8 @@ class Seam:
                 assert past == 0, "this cache was not filled under the model's present extension"
             else:
                 caches.require_usable(cache, extension.stamp, int(past))
+        if cache is not None and extension.length and not torch.compiler.is_compiling():
+            _refuse_overrun(cache.get_seq_length(), kwargs.get("position_ids"), extension.length)
         output = caches.run_or_roll_back(partial(run, *args, **kwargs), cache)
         if (cache := caches.cache_in(output) if cache is None else cache) is not None:
             cache.ropewalk_stamp = extension.stamp
@@ -232,6 +244,12 @@ class Seam:
             as_run = replace(rope, scaling=Custom(found.tolist(), rope.amplitude)) if rounded else None
             seen = self._rounded[rope] = buffer, as_run
         return seen[1] or rope
+
+
+def _refuse_overrun(past: int | Tensor, positions: Tensor | None, length: int) -> None:
+    """Raise for a generation that runs past the length, before an accelerator's own check can end the process."""
+    if isinstance(past, int) and past + (1 if positions is None else positions.shape[-1]) > length:
+        require_within(past + 1 if positions is None else int(positions.max()) + 1, length)
 
 
 def _following(past: int, inputs: dict[str, Any]) -> Tensor | None:
