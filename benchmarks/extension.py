@@ -20,7 +20,16 @@ from ropewalk.hf.caches import CACHE
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM-135M"
 CHAT, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
-PLACES = ("attic", "boathouse", "cellar", "chapel", "garage", "greenhouse", "library", "stable")
+FACTS = {
+    "the door code of the cellar": ("48213", "90577", "31846", "72059"),
+    "the name of the baker's parrot": ("Biscuit", "Marlowe", "Juniper", "Saffron"),
+    "the colour of the mayor's bicycle": ("purple", "orange", "turquoise", "maroon"),
+    "the favourite fruit of the dentist": ("mango", "apricot", "papaya", "plum"),
+    "the birthplace of the violinist": ("Lisbon", "Toronto", "Krakow", "Nairobi"),
+    "the wifi password of the hotel": ("walrus", "pancake", "glacier", "trombone"),
+    "the month of the chess tournament": ("February", "October", "April", "August"),
+    "the profession of Aunt Matilda": ("astronomer", "plumber", "beekeeper", "pharmacist"),
+}
 
 
 def load(name, length, method, dtype=None):
@@ -91,34 +100,38 @@ def draw(path, curves):
         drawing.axes[0].legend()
 
 
-def chat(runs, length=16384, documents=2):
+def chat(runs, documents=2):
     """Eight facts stand near the start of each document. Each is asked for in a prompt of its own, by `generate`."""
     tokenizer = AutoTokenizer.from_pretrained(CHAT)
     source = tokenizer(runs.text, verbose=False).input_ids
 
-    def ask(seed, model):
+    def ask(length, seed, model):
         draw = random.Random(seed)
-        codes = {place: str(draw.randrange(10**4, 10**5)) for place in PLACES}
-        body = source[seed * length :][: length - 200]
-        pieces = [tokenizer.decode(body[100 * n : 100 * n + 100]) for n in range(len(codes))]
-        planted = (
-            f"{piece}\nThe door code of the {p} is {codes[p]}.\n" for piece, p in zip(pieces, codes, strict=True)
-        )
-        text, right, cache = "".join(planted) + tokenizer.decode(body[100 * len(codes) :]), [], None
-        for place, code in codes.items():
-            turn = {"role": "user", "content": f"{text}\n\nWhat is the door code of the {place}?"}
-            ids = tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_tensors="pt").input_ids
-            cache = cache or model(ids[:, :-30], logits_to_keep=1)[CACHE]  # the prompts share all but their end
+        facts = {subject: draw.choice(options) for subject, options in FACTS.items()}
+        body = source[seed * 16384 :][: length - 150]
+        pieces = [tokenizer.decode(body[100 * n : 100 * n + 100]) for n in range(len(facts))]
+        planted = (f"{piece}\n{p[0].upper()}{p[1:]} is {facts[p]}.\n" for piece, p in zip(pieces, facts, strict=True))
+        text, right, cache = "".join(planted) + tokenizer.decode(body[100 * len(facts) :]), [], None
+        for subject, answer in facts.items():
+            turn = {"role": "user", "content": f"{text}\n\nWhat is {subject}?"}
+            # Left to begin its own answer, this small model seldom answers, even within its trained length.
+            begun = {"role": "assistant", "content": f"{subject[0].upper()}{subject[1:]} is"}
+            ids = tokenizer.apply_chat_template(
+                [turn, begun], continue_final_message=True, return_tensors="pt"
+            ).input_ids
+            cache = cache or model(ids[:, :-50], logits_to_keep=1)[CACHE]  # the prompts share all but their end
             shared = cache.get_seq_length()
-            said = model.generate(ids, max_new_tokens=20, do_sample=False, **{CACHE: cache})[0, ids.shape[1] :]
+            said = model.generate(ids, max_new_tokens=8, do_sample=False, **{CACHE: cache})[0, ids.shape[1] :]
             cache.crop(shared - cache.get_seq_length())
-            right.append([code in tokenizer.decode(said), ids.shape[1], tokenizer.decode(said)])
+            right.append([answer.lower() in tokenizer.decode(said).lower(), ids.shape[1], tokenizer.decode(said)])
         return right
 
     print(f"\n{CHAT}\n\n| Method | Prompt tokens | Answered |\n|---|---|---|")
-    for method in ("nearfar", "stepwise"):
+    for length, method in ((8000, "none"), (16384, "nearfar"), (16384, "stepwise")):
         found = [
-            x for n in range(documents) for x in runs.get(f"chat {n}", CHAT, length + 256, method, partial(ask, n))
+            x
+            for n in range(documents)
+            for x in runs.get(f"answers {n}", CHAT, length + 256, method, partial(ask, length, n))
         ]
         print(f"| {method} | {min(x[1] for x in found)} | {sum(x[0] for x in found)} of {len(found)} |", flush=True)
 
