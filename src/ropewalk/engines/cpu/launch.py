@@ -26,7 +26,7 @@ POOL_BYTES = 1 << 20
 STREAMING_BYTES = 24 << 20
 """From here on the input and output together exceed a typical last-level cache."""
 
-NEW_STREAMING_BYTES = 8 << 20
+NEW_STREAMING_BYTES = 16 << 20
 MAPPED_BYTES = 32 << 20
 """Between these a new output is streamed too. `malloc` then takes turns among blocks that it has had before, which have
 left the cache. From the second on it maps new pages, which the system has just zeroed into the cache."""
