@@ -23,7 +23,7 @@ gpu: export PYTHONPATH := src
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA or ROCm GPU'"
 	$(PYTHON) -m pytest -q tests/engines tests/attention/test_attend.py tests/attention/test_torch.py \
-		tests/serving/test_attention_inputs.py tests/frameworks/test_torch.py \
+		tests/test_serving.py tests/frameworks/test_torch.py \
 		-k "(triton or gpu or e5m2) and not mixed_frameworks and not compiled_code"
 	$(PYTHON) benchmarks/gpu.py
 	$(PYTHON) benchmarks/serving.py cuda

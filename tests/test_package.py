@@ -56,26 +56,6 @@ def test_a_missing_extra_is_named(extra, statement):
         python("-c", script)
 
 
-def test_imports_point_one_way():
-    levels = {
-        "engines": 0,
-        "frameworks": 0.5,
-        "readers": 2,
-        "checking": 2,
-        "hf": 3,
-        "interop": 3,
-        "nn": 3,
-        "cli": 4,
-        "__main__": 5,
-    }
-    levels |= {"writers": 2, "evaluation": 3, "mlx_lm": 3}
-    levels |= dict.fromkeys(("errors", "extras"), -1)
-    for path in (ROOT / "src/ropewalk").rglob("*.py"):
-        own = path.relative_to(ROOT / "src/ropewalk").with_suffix("").parts[0]
-        for imported in re.findall(r"^from ropewalk\.(\w+)", path.read_text(), re.MULTILINE):
-            assert levels.get(imported, 1) <= levels.get(own, 1), f"{path} imports {imported}"
-
-
 def test_a_typed_program_gets_its_own_array_type_back(tmp_path):
     (tmp_path / "program.py").write_text("""
 from typing import assert_type

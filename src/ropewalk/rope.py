@@ -14,7 +14,8 @@ from ropewalk.engines.layout import Layout
 from ropewalk.engines.plan import Geometry, Plan
 from ropewalk.errors import RopeError, each, finite, flag, integer, positive
 from ropewalk.frameworks.dispatch import eagerly, in_dynamo, move, query_scale, rotate, table
-from ropewalk.scaling import Floats, Ladder, Scaling, describe, settle
+from ropewalk.rope_parameters import to_config
+from ropewalk.scaling import Floats, Ladder, Scaling, describe, validate_fields
 
 Array = TypeVar("Array")
 Class = TypeVar("Class", bound=type)
@@ -81,9 +82,10 @@ class Rope:
         eagerly(self._build)
 
     def _build(self) -> None:
-        settle(self, head_dim=integer, base=positive, rotary_dim=integer, rotary_start=partial(integer, minimum=0))
-        settle(self, pairing=check_pairing, axes=_check_axes, reverse=flag)
-        settle(self, softmax_scale_factor=positive, query_scaling=_check_query_scaling)
+        validate_fields(self, head_dim=integer, base=positive, rotary_dim=integer)
+        validate_fields(self, rotary_start=partial(integer, minimum=0))
+        validate_fields(self, pairing=check_pairing, axes=_check_axes, reverse=flag)
+        validate_fields(self, softmax_scale_factor=positive, query_scaling=_check_query_scaling)
         if self.rotary_dim is None:
             object.__setattr__(self, "rotary_dim", self.head_dim - self.rotary_start)
         check_slice(self.head_dim, self.rotary_dim, self.rotary_start)
@@ -282,8 +284,6 @@ class Rope:
 
     def to_config(self) -> dict[str, Any]:
         """This rotation as transformers' `rope_parameters`. Raises `RopeError` where they cannot express it."""
-        from ropewalk.writers.parameters import to_config  # only readers and writers know foreign key names
-
         return to_config(self)
 
 

@@ -109,7 +109,7 @@ def describe(value: Any) -> str:
     return f"{type(value).__name__}({', '.join(f'{f.name}={getattr(value, f.name)!r}' for f in shown)})"
 
 
-def settle(value: Any, **checks: Callable[[str, Any], Any]) -> None:
+def validate_fields(value: Any, **checks: Callable[[str, Any], Any]) -> None:
     """Replace fields of a frozen dataclass by their checked form. A field whose default is None may stay None."""
     for name, check in checks.items():
         found = getattr(value, name)
@@ -164,7 +164,7 @@ class Linear(_Builtin):
     factor: float
 
     def __post_init__(self) -> None:
-        settle(self, factor=positive)
+        validate_fields(self, factor=positive)
 
     def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
         return ladder.inv_freq / self.factor, 1.0
@@ -177,7 +177,7 @@ class NTK(_Builtin):
     alpha: float
 
     def __post_init__(self) -> None:
-        settle(self, alpha=positive)
+        validate_fields(self, alpha=positive)
 
     def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
         # At d = 2 the only pair has frequency 1 under any base.
@@ -208,9 +208,9 @@ class YaRN(_Builtin):
     mscale_all_dim: float = 0.0
 
     def __post_init__(self) -> None:
-        settle(self, factor=positive, original_length=integer, amplitude=positive)
-        settle(self, mscale=non_negative, mscale_all_dim=non_negative)
-        _settle_ramp(self)
+        validate_fields(self, factor=positive, original_length=integer, amplitude=positive)
+        validate_fields(self, mscale=non_negative, mscale_all_dim=non_negative)
+        _validate_ramp(self)
         if self.original_length is None and self.ramp is None:
             raise RopeError("YaRN needs original_length (the trained context length), or ramp=(low, high)")
 
@@ -239,9 +239,9 @@ class YaRN(_Builtin):
         return _blend(ladder, self.factor, keep), self.amplitude or gain
 
 
-def _settle_ramp(scheme: "YaRN | DynamicYaRN") -> None:
-    settle(scheme, beta_fast=positive, beta_slow=positive, truncate=flag, extrapolation_factor=non_negative)
-    settle(scheme, ramp=partial(each, check=finite))
+def _validate_ramp(scheme: "YaRN | DynamicYaRN") -> None:
+    validate_fields(scheme, beta_fast=positive, beta_slow=positive, truncate=flag, extrapolation_factor=non_negative)
+    validate_fields(scheme, ramp=partial(each, check=finite))
     if scheme.beta_fast < scheme.beta_slow:
         raise RopeError(f"beta_fast={scheme.beta_fast} is below beta_slow={scheme.beta_slow}: swap them")
     if scheme.extrapolation_factor > 1:
@@ -260,7 +260,8 @@ class Llama3(_Builtin):
     high_freq_factor: float = 4.0
 
     def __post_init__(self) -> None:
-        settle(self, factor=positive, original_length=integer, low_freq_factor=positive, high_freq_factor=positive)
+        validate_fields(self, factor=positive, original_length=integer)
+        validate_fields(self, low_freq_factor=positive, high_freq_factor=positive)
         if self.low_freq_factor > self.high_freq_factor:
             raise RopeError(
                 f"low_freq_factor={self.low_freq_factor} is above high_freq_factor={self.high_freq_factor}: swap them"
@@ -281,7 +282,7 @@ class Proportional(_Builtin):
     factor: float = 1.0
 
     def __post_init__(self) -> None:
-        settle(self, fraction=non_negative, factor=positive)
+        validate_fields(self, fraction=non_negative, factor=positive)
         if self.fraction > 1:
             raise RopeError(f"fraction must be between 0 and 1, got {self.fraction}")
 
@@ -298,7 +299,7 @@ class Custom(_Builtin):
     amplitude: float = 1.0
 
     def __post_init__(self) -> None:
-        settle(self, inv_freq=partial(_constants, check=finite), amplitude=positive)
+        validate_fields(self, inv_freq=partial(_constants, check=finite), amplitude=positive)
 
     def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
         return _per_pair("inv_freq", self.inv_freq, ladder), self.amplitude
@@ -312,7 +313,7 @@ class PerPair(_Builtin):
     amplitude: float = 1.0
 
     def __post_init__(self) -> None:
-        settle(self, factors=_positives, amplitude=positive)
+        validate_fields(self, factors=_positives, amplitude=positive)
 
     def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
         return ladder.inv_freq / _per_pair("the factor list", self.factors, ladder), self.amplitude
@@ -329,7 +330,7 @@ class RIFLEx(_Builtin):
     length: int
 
     def __post_init__(self) -> None:
-        settle(self, k=integer, length=integer)
+        validate_fields(self, k=integer, length=integer)
 
     def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
         if ladder.axis is not None and ladder.axis.any():
@@ -357,7 +358,7 @@ class PerAxis(_Builtin):
     def __post_init__(self) -> None:
         if not isinstance(self.schemes, list | tuple):
             raise TypeError(f"PerAxis takes a list with one scheme or None per axis, got {type(self.schemes).__name__}")
-        settle(self, schemes=partial(each, check=_axis_scheme), amplitude=positive)
+        validate_fields(self, schemes=partial(each, check=_axis_scheme), amplitude=positive)
 
     def stretch(self, ladder: Ladder) -> tuple[Floats, float]:
         count = 0 if ladder.axis is None else int(ladder.axis.max()) + 1
@@ -398,7 +399,7 @@ class DynamicNTK(_Builtin):
     stepped: bool = False
 
     def __post_init__(self) -> None:
-        settle(self, factor=positive, original_length=integer, stepped=flag)
+        validate_fields(self, factor=positive, original_length=integer, stepped=flag)
 
     def at_length(self, length: int) -> NTK | None:
         if self.stepped:
@@ -419,8 +420,8 @@ class DynamicYaRN(_Builtin):
     ramp: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        settle(self, original_length=integer)
-        _settle_ramp(self)
+        validate_fields(self, original_length=integer)
+        _validate_ramp(self)
 
     def at_length(self, length: int) -> YaRN | None:
         return YaRN(length / self.original_length, **vars(self)) if length > self.original_length else None
@@ -442,8 +443,9 @@ class LongRoPE(_Builtin):
     long_amplitude: float | None = None
 
     def __post_init__(self) -> None:
-        settle(self, short_factor=_positives, long_factor=_positives, max_length=integer)
-        settle(self, original_length=partial(integer, minimum=2), short_amplitude=positive, long_amplitude=positive)
+        validate_fields(self, short_factor=_positives, long_factor=_positives, max_length=integer)
+        validate_fields(self, original_length=partial(integer, minimum=2))
+        validate_fields(self, short_amplitude=positive, long_amplitude=positive)
         if len(self.short_factor) != len(self.long_factor):
             raise RopeError(
                 f"short_factor has {len(self.short_factor)} entries and long_factor {len(self.long_factor)}: "

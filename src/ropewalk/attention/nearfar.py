@@ -11,7 +11,7 @@ from ropewalk.attention.method import END, Method, Range, Turn
 from ropewalk.errors import RopeError, finite, integer, non_negative
 from ropewalk.frameworks import declare_static
 from ropewalk.rope import Rope
-from ropewalk.scaling import settle
+from ropewalk.scaling import validate_fields
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class NearFar(Method):
     def __post_init__(self) -> None:
         declare_static(NearFar)
         count = partial(integer, minimum=0)
-        settle(self, trained_length=integer, window=count, reach=integer, block=integer)
-        settle(self, sinks=count, sink_distance=integer, sharpening=non_negative, discount=finite)
+        validate_fields(self, trained_length=integer, window=count, reach=integer, block=integer)
+        validate_fields(self, sinks=count, sink_distance=integer, sharpening=non_negative, discount=finite)
         trained = self.trained_length
         block, margin = max(trained // 16, min(trained // 8, 256), 1), min(trained // 16, 128)
         defaults = {

@@ -11,9 +11,9 @@ from ropewalk.errors import RopeError
 from ropewalk.methods import Blend, Native
 from ropewalk.readers import Reading, read
 from ropewalk.readers.config.model import find_model
-from ropewalk.readers.config.schemes import ORIGINAL
 from ropewalk.readers.keys import Evidence, whole
 from ropewalk.rope import Rope
+from ropewalk.rope_parameters import ORIGINAL
 from ropewalk.scaling import PerPair, YaRN
 
 LONGEST = "max_position_embeddings"

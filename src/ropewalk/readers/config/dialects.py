@@ -5,8 +5,8 @@ from typing import Any
 
 from ropewalk.errors import RopeError, finite, positive
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.config.schemes import MAXIMUM, ORIGINAL
 from ropewalk.readers.keys import Evidence, Keys, switch, whole
+from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
 from ropewalk.scaling import DynamicNTK, Llama3, Scaling, YaRN
 
 

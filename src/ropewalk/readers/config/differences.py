@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.config.schemes import ORIGINAL
 from ropewalk.readers.config.scopes import DICTS
 from ropewalk.readers.keys import Evidence, show
 from ropewalk.readers.reading import Reading
+from ropewalk.rope_parameters import ORIGINAL
 from ropewalk.scaling import DynamicNTK, Proportional, YaRN
 
 OPTIONAL_KEYS = frozenset(

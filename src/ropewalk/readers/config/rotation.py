@@ -10,18 +10,12 @@ from ropewalk.readers.config.axial import axial_arguments
 from ropewalk.readers.config.dialects import own_query_scaling, own_scheme
 from ropewalk.readers.config.layers import NOT_ATTENTION, Layer
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.config.schemes import (
-    INERT_KEYS,
-    MAXIMUM,
-    ORIGINAL,
-    original_length,
-    read_scheme,
-    refuse_unsettled_keys,
-)
+from ropewalk.readers.config.schemes import INERT_KEYS, original_length, read_scheme, refuse_unsettled_keys
 from ropewalk.readers.config.scopes import layer_keys, rope_dict
 from ropewalk.readers.keys import Evidence, Keys, MissingValue, Scope, list_of, show, switch, whole
 from ropewalk.readers.reading import Group, Origin
 from ropewalk.rope import Rope
+from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
 from ropewalk.scaling import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN, yarn_gain
 
 

@@ -9,6 +9,7 @@ from ropewalk.errors import RopeError, finite, non_negative, positive
 from ropewalk.readers.families import Family
 from ropewalk.readers.keys import Check, Keys, Scope, list_of, nearest, show, switch, whole, word
 from ropewalk.readers.vocabulary import spelling, topic
+from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
 from ropewalk.scaling import (
     NTK,
     DynamicNTK,
@@ -22,8 +23,6 @@ from ropewalk.scaling import (
     YaRN,
     registered,
 )
-
-ORIGINAL, MAXIMUM = "original_max_position_embeddings", "max_position_embeddings"
 
 ALIASES = {"rope_type": ("type",), "factor": ("scaling_factor",), "mrope_interleaved": ("interleaved",)}
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from ropewalk.errors import RopeError
 from ropewalk.readers.config.layers import ATTENTION, FULL, LAYER_KEYS, NOT_ATTENTION, SLIDING, Layer
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.config.schemes import ALIASES, GEOMETRY_KEYS, MAXIMUM, ORIGINAL, refuse_unknown_keys
+from ropewalk.readers.config.schemes import ALIASES, GEOMETRY_KEYS, refuse_unknown_keys
 from ropewalk.readers.keys import Entry, Evidence, Keys, Scope, given, listing, mapping, renamed, show
+from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
 
 KIND_KEYS: dict[str, dict[str, tuple[str, ...]]] = {
     SLIDING: {

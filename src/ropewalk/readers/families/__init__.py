@@ -1,6 +1,6 @@
 """The table of model families: what only a model's code knows.
 
-`probed.json` is written by `scripts/probe_families.py`, which runs transformers' own models. `stated.toml` holds what
+`probed.json` is written by `tools/probe_families`, which runs transformers' own models. `stated.toml` holds what
 a probe cannot discover, and the families whose code comes with the checkpoint. `towers.toml` holds the models of
 images and video.
 """

@@ -3,5 +3,5 @@ from pathlib import Path
 
 
 def test_continuous_batching_gives_the_tokens_of_transformers(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/continuous_batching.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/continuous_batching.py"), run_name="__main__")
     assert capsys.readouterr().out.count("same as transformers") == 3

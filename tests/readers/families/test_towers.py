@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import model_class
+from probe_families.tiny import model_class
 from torch.overrides import TorchFunctionMode
 
 import ropewalk as rw

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from declared import wrapper
-from observe import agrees, observe
-from probe_families import TABLE, UNRUNNABLE, is_text_model
-from tiny import build_config, tiny
+from probe_families.declared import wrapper
+from probe_families.observe import agrees, observe
+from probe_families.probe import TABLE, UNRUNNABLE, is_text_model
+from probe_families.tiny import build_config, tiny
+from probe_families.trials import YARN, with_inner
 from transformers import CONFIG_MAPPING
-from trials import YARN, with_inner
 
 import ropewalk as rw
 from ropewalk.readers import read
@@ -23,7 +23,7 @@ RUNNABLE = [name for name in READABLE if name not in UNRUNNABLE]
 # Another release has other defaults and bugs, and the table says which one it describes.
 same_release = pytest.mark.skipif(
     f'"transformers": "{transformers.__version__}"' not in TABLE.read_text(),
-    reason="the table is from another release of transformers: run scripts/probe_families.py",
+    reason="the table is from another release of transformers: run tools/probe_families",
 )
 
 

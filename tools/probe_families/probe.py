@@ -1,7 +1,7 @@
 """Write the table of model families, src/ropewalk/readers/families/probed.json, from the installed transformers.
 
-    python scripts/probe_families.py               every model type
-    python scripts/probe_families.py llama gemma   only these; the rest of the table stays
+    python -m tools.probe_families               every model type
+    python -m tools.probe_families llama gemma   only these; the rest of the table stays
 
 Defaults come from each config class. Conventions come from running a tiny model: the one combination under which the
 reader reproduces every layer's scores is kept. A type that none fits is reported, and refused by the table until
@@ -11,16 +11,11 @@ stated.toml explains it.
 import itertools
 import json
 import re
-import sys
 from dataclasses import replace
 from typing import Any
 
 import transformers
-from declared import code_of, declared, mentions_rope, wrapper
-from observe import Observation, agrees, observe, rotates
-from tiny import field_defaults, tiny
 from transformers import CONFIG_MAPPING
-from trials import YARN, trials, with_inner
 
 from ropewalk import RopeError
 from ropewalk.readers.config import read_model
@@ -29,6 +24,11 @@ from ropewalk.readers.config.model import Model
 from ropewalk.readers.families import FOLDER, Family, merge, stated
 from ropewalk.readers.keys import Evidence
 from ropewalk.readers.reading import Reading
+
+from .declared import code_of, declared, mentions_rope, wrapper
+from .observe import Observation, agrees, observe, rotates
+from .tiny import field_defaults, tiny
+from .trials import YARN, trials, with_inner
 
 TABLE = FOLDER / "probed.json"
 
@@ -176,7 +176,3 @@ def main(chosen: list[str]) -> int:
     write({"transformers": transformers.__version__, "families": families, "wrappers": wrappers, **lists})
     print(f"{len(families)} families, {failures} unexplained; {len(wrappers)} wrappers")
     return failures
-
-
-if __name__ == "__main__":
-    sys.exit(min(main(sys.argv[1:]), 1))

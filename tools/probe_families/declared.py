@@ -7,12 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tiny import build_config, field_defaults, model_class
 from transformers import CONFIG_MAPPING
 
 from ropewalk.readers.config.layers import follow_pattern
 from ropewalk.readers.config.model import ALIASES, TEXT_KEYS
 from ropewalk.readers.keys import Evidence, Keys
+
+from .tiny import build_config, field_defaults, model_class
 
 SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "max_position_embeddings", "head_dim")
 OTHERS = ("qk_rope_head_dim", "original_max_position_embeddings", "no_rope_layer_interval")

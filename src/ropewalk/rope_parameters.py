@@ -1,4 +1,4 @@
-"""A `Rope` as transformers' `rope_parameters`."""
+"""A `Rope` as transformers' `rope_parameters`. `rope.py` imports this module, which therefore cannot name its type."""
 
 import math
 from collections import Counter
@@ -7,18 +7,19 @@ from typing import Any, NoReturn
 
 from ropewalk.axes import Axial, mrope
 from ropewalk.errors import RopeError
-from ropewalk.readers.config.schemes import ORIGINAL
-from ropewalk.rope import Rope
 from ropewalk.scaling import NTK, DynamicNTK, Linear, Llama3, LongRoPE, Proportional, YaRN, registered, yarn_gain
 
+ORIGINAL, MAXIMUM = "original_max_position_embeddings", "max_position_embeddings"
 
-def to_config(rope: Rope) -> dict[str, Any]:
+
+def to_config(rope: Any) -> dict[str, Any]:
     """The `rope_parameters` under which transformers computes `rope`'s frequencies and amplitude.
 
     The head size and the pairing belong to the model. So does the length at which `DynamicNTK` starts: transformers
     takes it from the model's `max_position_embeddings`, which must equal the scheme's `original_length`.
 
-    >>> to_config(Rope(128, 1e6, Linear(4)))
+    >>> from ropewalk import Rope
+    >>> Rope(128, 1e6, Linear(4)).to_config()
     {'rope_type': 'linear', 'rope_theta': 1000000.0, 'factor': 4.0}
     """
     if rope.reverse:
@@ -49,7 +50,7 @@ def _refuse(what: str, why: str) -> NoReturn:
     raise RopeError(f"rope_parameters cannot express {what}: {why}")
 
 
-def _scheme(rope: Rope) -> dict[str, Any]:
+def _scheme(rope: Any) -> dict[str, Any]:
     scheme: Any = rope.scaling
     kind = type(scheme)  # exactly, since a subclass may stretch in its own way
     for name in registered:
@@ -104,7 +105,7 @@ def _longrope(scheme: LongRoPE) -> dict[str, Any]:
     return config | ({"attention_factor": short} if scheme.short_amplitude or scheme.long_amplitude else {})
 
 
-def _sections(rope: Rope) -> dict[str, Any]:
+def _sections(rope: Any) -> dict[str, Any]:
     if rope.axes is None:
         return {}
     if not isinstance(rope.axes, Axial):

@@ -14,9 +14,10 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from tiny import build_model, inputs_for
 
 from ropewalk import Rope
+
+from .tiny import build_model, inputs_for
 
 POSITIONS = np.array([[0, 1, 7, 90, 800, 2000], [0, 5, 2, 1500, 40, 333], [0, 9, 1900, 3, 700, 61]])
 """`[axes, tokens]`. Models with one axis take the first row."""

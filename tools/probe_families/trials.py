@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from declared import LINEAR
-from tiny import build_config
-
 from ropewalk import Rope
+
+from .declared import LINEAR
+from .tiny import build_config
 
 YARN = {
     "rope_type": "yarn",

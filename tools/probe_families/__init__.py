@@ -1,0 +1,1 @@
+"""Writes the table of model families by running transformers. See `probe.py`."""
