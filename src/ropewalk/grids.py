@@ -64,11 +64,11 @@ def mrope_positions(
     )
     if kept.shape != types.shape:
         raise RopeError(f"mask has shape {kept.shape}, but token_types has {types.shape}")
-    waiting = {1: _grids("images", images, merge, 1), 2: _grids("videos", videos, merge, time_step)}
+    unplaced = {1: _grids("images", images, merge, 1), 2: _grids("videos", videos, merge, time_step)}
     positions = np.zeros((3, *types.shape), np.int64)
     for row in np.ndindex(types.shape[:-1]):
-        positions[:, *row][:, kept[row]] = _row(types[row][kept[row]], waiting)
-    for kind, grids in waiting.items():
+        positions[:, *row][:, kept[row]] = _row(types[row][kept[row]], unplaced)
+    for kind, grids in unplaced.items():
         if grids:
             raise RopeError(f"{_KINDS[kind]} has more frames than token_types has tokens for: is merge={merge} right?")
     space = framework.namespace(like)
@@ -94,26 +94,28 @@ def _grids(name: str, grids: Any, merge: int, time_step: Any) -> deque[tuple[int
     return deque((size[0], *_merged(name, size, merge), step) for size, step in zip(sizes.tolist(), steps, strict=True))
 
 
-def _row(types: np.ndarray, waiting: dict[int, deque[tuple[int, int, int, float]]]) -> np.ndarray:
+def _row(types: np.ndarray, unplaced: dict[int, deque[tuple[int, int, int, float]]]) -> np.ndarray:
     """`[3, tokens]` for one row without padding. Each run starts one past the largest position before it."""
     positions = np.empty((3, len(types)), np.int64)
     token = start = 0
     for end in (np.flatnonzero(np.diff(types, append=-1)) + 1).tolist():
         while token < end:
             kind = int(types[token])
-            block = _frames(kind, waiting[kind], end - token) if kind else np.arange(end - token)[None]
+            block = _frames(kind, unplaced[kind], end - token) if kind else np.arange(end - token)[None]
             positions[:, token : token + block.shape[1]] = start + block
             token, start = token + block.shape[1], start + block.max() + 1
     return positions
 
 
-def _frames(kind: int, grids: deque[tuple[int, int, int, float]], room: int) -> np.ndarray:
-    """Take as many frames of the next input as fit in `room` tokens."""
+def _frames(kind: int, grids: deque[tuple[int, int, int, float]], available: int) -> np.ndarray:
+    """Take as many frames of the next input as fit in `available` tokens."""
     if not grids:
         raise RopeError(f"token_types has more tokens of type {kind} than {_KINDS[kind]} accounts for")
     frames, rows, columns, step = grids.popleft()
-    if not (taken := min(frames, room // (rows * columns))):
-        raise RopeError(f"{_KINDS[kind]} has a frame of {rows} by {columns} tokens, but token_types has only {room}")
+    if not (taken := min(frames, available // (rows * columns))):
+        raise RopeError(
+            f"{_KINDS[kind]} has a frame of {rows} by {columns} tokens, but token_types has only {available}"
+        )
     if taken < frames:
         grids.appendleft((frames - taken, rows, columns, step))
     block = grid_positions((taken, rows, columns))

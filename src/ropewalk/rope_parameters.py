@@ -10,6 +10,7 @@ from ropewalk.errors import RopeError
 from ropewalk.scaling import NTK, DynamicNTK, Linear, Llama3, LongRoPE, Proportional, YaRN, registered, yarn_gain
 
 ORIGINAL, MAXIMUM = "original_max_position_embeddings", "max_position_embeddings"
+"""The config keys for the length before scaling, and for the longest context."""
 
 
 def to_config(rope: Any) -> dict[str, Any]:

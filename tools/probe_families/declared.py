@@ -34,7 +34,7 @@ def source_of(model_type: str) -> str:
     )
 
 
-def attempt(model_type: str, **values: Any) -> Any:
+def try_config(model_type: str, **values: Any) -> Any:
     """A config, or None if transformers rejects it."""
     try:
         return build_config({"model_type": model_type, **values})
@@ -66,7 +66,7 @@ def declared(model_type: str, written: dict[str, Any]) -> dict[str, Any]:
         found |= _by_kind(model_type, stock)
         defaults["rope_theta"] = found["kind_defaults"][_main_kind(found["kind_defaults"])]["rope_theta"]
     elif parameters:
-        bare = attempt(model_type, rope_parameters={"rope_type": "default"})
+        bare = try_config(model_type, rope_parameters={"rope_type": "default"})
         bare = bare.rope_parameters if bare else parameters
         defaults |= _geometry(bare)
         if parameters["rope_type"] != "default" or _geometry(parameters) != _geometry(bare):
@@ -87,7 +87,7 @@ def _by_kind(model_type: str, stock: Any) -> dict[str, Any]:
     """For a family whose RoPE dict is nested by layer type."""
 
     def nested(**values: Any) -> dict[str, Any]:
-        found = getattr(attempt(model_type, **values), "rope_parameters", None) or {}
+        found = getattr(try_config(model_type, **values), "rope_parameters", None) or {}
         return {kind: value for kind, value in found.items() if kind in parameters}
 
     parameters = dict(sorted(stock.rope_parameters.items()))
@@ -106,7 +106,7 @@ def _by_kind(model_type: str, stock: Any) -> dict[str, Any]:
                 if getattr(layer, name, None) != field_defaults(model_type).get(name):
                     own[kind][name] = getattr(layer, name)
     main, moved = _main_kind(kinds), nested(rope_theta=777.0)
-    found["own_base"] = [
+    found["own_base_layer_types"] = [
         kind
         for kind in kinds
         if own[kind]["rope_theta"] != own[main]["rope_theta"] and _geometry(moved.get(kind)).get("rope_theta") != 777
@@ -114,13 +114,13 @@ def _by_kind(model_type: str, stock: Any) -> dict[str, Any]:
     flat = nested(rope_scaling=LINEAR)
     scaled = sorted(kind for kind, value in flat.items() if value and value["rope_type"] == "linear")
     if scaled and scaled != kinds:
-        found["scaled"] = scaled
+        found["scaled_layer_types"] = scaled
     return found
 
 
 def _pattern(model_type: str, stock: Any) -> dict[str, Any]:
     """The simplest rule that gives the default `layer_types` at several depths."""
-    samples = [getattr(attempt(model_type, num_hidden_layers=n), "layer_types", None) for n in (49, 48, 31, 10)]
+    samples = [getattr(try_config(model_type, num_hidden_layers=n), "layer_types", None) for n in (49, 48, 31, 10)]
     samples = [list(kinds) for kinds in (*samples, getattr(stock, "layer_types", None)) if kinds]
     if not samples:
         return {}
@@ -131,7 +131,9 @@ def _pattern(model_type: str, stock: Any) -> dict[str, Any]:
         pattern = {key: value for key, value in pattern.items() if value}
         if all(follow_pattern(pattern, keys, len(sample)) == sample for sample in samples):
             for key in PERIODS:
-                changed = key in source_of(model_type) and attempt(model_type, num_hidden_layers=len(kinds), **{key: 7})
+                changed = key in source_of(model_type) and try_config(
+                    model_type, num_hidden_layers=len(kinds), **{key: 7}
+                )
                 if changed and list(changed.layer_types) != kinds:
                     pattern["period"] = key
             return pattern
@@ -142,13 +144,13 @@ def wrapper(model_type: str) -> dict[str, Any] | None:
     """The `Wrapper` fields of a type that holds a text model."""
     kind = CONFIG_MAPPING[model_type]
     child = next((key for key in TEXT_KEYS if key in kind.sub_configs), None)
-    text = getattr(attempt(model_type), child or "", None)
+    text = getattr(try_config(model_type), child or "", None)
     if text is None:
         return None
     found = {"text": type(text).model_type.lower(), "fixed": kind.sub_configs[child] is type(text)}
     # A few wrappers lay defaults of their own under a text config that the file gives.
-    given = getattr(attempt(model_type, **{child: {"model_type": type(text).model_type}}), child, None)
-    if given is not None and (plain := attempt(type(text).model_type)) is not None:
+    given = getattr(try_config(model_type, **{child: {"model_type": type(text).model_type}}), child, None)
+    if given is not None and (plain := try_config(type(text).model_type)) is not None:
         ours, theirs = (_sizes(config) for config in (given, plain))
         found["defaults"] = {name: value for name, value in ours.items() if theirs.get(name) != value}
     return found

@@ -23,7 +23,7 @@ POSITIONS = np.array([[0, 1, 7, 90, 800, 2000], [0, 5, 2, 1500, 40, 333], [0, 9,
 """`[axes, tokens]`. Models with one axis take the first row."""
 
 
-class Seen(NamedTuple):
+class AttentionInput(NamedTuple):
     """One layer's attention input. Each array is `[2, tokens, head_dim]`: a query head and its key head."""
 
     before: np.ndarray
@@ -34,7 +34,7 @@ class Seen(NamedTuple):
 class Observation(NamedTuple):
     """One model."""
 
-    layers: list[Seen | None]
+    layers: list[AttentionInput | None]
     """None for a layer without softmax self-attention."""
     positions: np.ndarray
     sections: list[int] | None
@@ -54,7 +54,7 @@ def observe(values: dict[str, Any], axes: int = 0) -> Observation:
         stack = [attention for layer in stack for attention in layer.self_attn]
     # Small positions leave out any query scale. They are not all 0, which a recurrent layer takes for a new sequence.
     before, after = _run(model, stack, positions.clip(0, 1), bypass=True), _run(model, stack, positions, bypass=False)
-    layers = [Seen(before[n][0], *after[n]) if n in after else None for n in range(len(stack))]
+    layers = [AttentionInput(before[n][0], *after[n]) if n in after else None for n in range(len(stack))]
     return Observation(layers, positions.reshape(-1, positions.shape[-1]), sections)
 
 
@@ -109,12 +109,12 @@ def _bypassed(function: Any) -> Any:
     return unrotated
 
 
-def rotates(seen: Seen | None) -> bool:
+def rotates(seen: AttentionInput | None) -> bool:
     """Whether a layer's scores depend on position."""
     return seen is not None and not explains(None, seen, POSITIONS)
 
 
-def explains(rope: Rope | None, seen: Seen | None, positions: np.ndarray, latent: bool = False) -> bool:
+def explains(rope: Rope | None, seen: AttentionInput | None, positions: np.ndarray, latent: bool = False) -> bool:
     """Whether `rope` gives the layer's scores. With `latent` it covers the head's last channels alone."""
     if seen is None:
         return rope is None

@@ -58,12 +58,12 @@ def read(family: Family, values: dict[str, Any]) -> Reading:
 def fits(family: Family, values: dict[str, Any], observed: Observation | None) -> bool:
     """Whether the reader reproduces what transformers did."""
     try:
-        return observed is not None and agrees(read(family, values).layers, observed, family.place == "latent")
+        return observed is not None and agrees(read(family, values).layers, observed, family.rotary_slice == "latent")
     except RopeError:
         return False
 
 
-def watch(family: Family, values: dict[str, Any]) -> Observation | None:
+def try_observe(family: Family, values: dict[str, Any]) -> Observation | None:
     """What transformers does with a config, or None if it cannot run it."""
     try:
         return observe(values, axes=2 if family.axes == "alternating" else 0)
@@ -78,18 +78,18 @@ def conventions(model_type: str, found: dict[str, Any], written: dict[str, Any])
     if not any(map(rotates, observed.layers)):
         if "rope_parameters" in field_defaults(model_type) or not any(observed.layers):
             raise LookupError("no rotation was seen")
-        return {"defaults": found["defaults"], "still": ["*"]}
+        return {"defaults": found["defaults"], "nope_layer_types": ["*"]}
     try:
         groups = read(merge(model_type, found, written), values).groups
     except RopeError:
         groups = ()
-    idle = [g.kind for g in groups if g.rope and not any(rotates(observed.layers[layer]) for layer in g.layers)]
-    found = found | {"still": sorted(set(idle))}
+    unrotated = [g.kind for g in groups if g.rope and not any(rotates(observed.layers[layer]) for layer in g.layers)]
+    found = found | {"nope_layer_types": sorted(set(unrotated))}
     if observed.sections:
         found["defaults"] = found["defaults"] | {"mrope_section": list(observed.sections)}
     layouts = ["chunked", "interleaved", "time_last"] if observed.sections else [None]
     places = ["latent"] if "qk_rope_head_dim" in found["defaults"] or "labels" in written else []
-    choices = {"reverse": [False, True], "place": [*places, "leading", "trailing"], "axes": layouts}
+    choices = {"reverse": [False, True], "rotary_slice": [*places, "leading", "trailing"], "axes": layouts}
     choices["pairing"] = ["half", "interleaved"]
     for chosen in itertools.product(*choices.values()):
         candidate = found | dict(zip(choices, chosen, strict=True))
@@ -101,22 +101,22 @@ def conventions(model_type: str, found: dict[str, Any], written: dict[str, Any])
 def scaled_attention(family: Family, values: dict[str, Any]) -> dict[str, Any]:
     """Whether YaRN's keys reach the softmax scale and the queries."""
     config = with_inner(values, **YARN)
-    plain, scaled = watch(family, with_inner(values, **YARN | {"mscale_all_dim": 0})), watch(family, config)
+    plain, scaled = try_observe(family, with_inner(values, **YARN | {"mscale_all_dim": 0})), try_observe(family, config)
     if plain is None or scaled is None:
         return {}
     softmax = any(
         a and b and a.softmax_scale != b.softmax_scale for a, b in zip(plain.layers, scaled.layers, strict=True)
     )
-    return {"softmax": softmax, "reads": ["llama_4_scaling_beta"] * fits(family, config, scaled)}
+    return {"scales_softmax": softmax, "obeyed_keys": ["llama_4_scaling_beta"] * fits(family, config, scaled)}
 
 
-def obeyed_keys(model_type: str, family: Family, values: dict[str, Any]) -> set[str]:
+def find_obeyed_keys(model_type: str, family: Family, values: dict[str, Any]) -> set[str]:
     """The optional keys under which transformers still does what the reader says."""
     words = {*re.findall(r"\w+", code_of(model_type)), "rope_theta", "rope_scaling", "rope_parameters"}
     obeyed, usual = set(), read(family, values).layers
     for key, changes in trials(values, next(rope for rope in usual if rope)):
-        config, trusting = values | changes, replace(family, reads=[key])
-        if key in words - obeyed and fits(trusting, config, watch(family, config)):
+        config, trusting = values | changes, replace(family, obeyed_keys=[key])
+        if key in words - obeyed and fits(trusting, config, try_observe(family, config)):
             obeyed |= {key} if read(trusting, config).layers != usual else set()
     return obeyed
 
@@ -126,12 +126,12 @@ def probe(model_type: str, written: dict[str, Any]) -> dict[str, Any]:
     found = declared(model_type, written)
     if model_type not in UNRUNNABLE:
         found = conventions(model_type, found, written)
-    if model_type not in UNRUNNABLE and found["still"] != ["*"]:
+    if model_type not in UNRUNNABLE and found["nope_layer_types"] != ["*"]:
         family, values = merge(model_type, found, written), tiny(model_type)
         found |= scaled_attention(family, values)
-        found["reads"] = sorted([*found.get("reads", ()), *obeyed_keys(model_type, family, values)])
+        found["obeyed_keys"] = sorted([*found.get("obeyed_keys", ()), *find_obeyed_keys(model_type, family, values)])
         kinds = {*found["pattern"].get("cycle", ()), *found["pattern"].get("first", ())}
-        if not (family.kind_defaults or family.still or kinds & NOT_ATTENTION):
+        if not (family.kind_defaults or family.nope_layer_types or kinds & NOT_ATTENTION):
             del found["pattern"]
     blank = Family("")
     return {key: value for key, value in found.items() if value and value != getattr(blank, key)}

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from ropewalk.axes import Axial, axial
-from ropewalk.checking.drift import sample
+from ropewalk.checking.positions import sample_positions
 from ropewalk.checking.probe import Ints, NotARotation, Probe
 from ropewalk.checking.result import Fault
 from ropewalk.errors import RopeError
 from ropewalk.rope import Rope
 
-STILL = -1
+NO_AXIS = -1
 """The axis of a pair that does not turn."""
 
 
 def followed_axes(found: Probe) -> Ints:
     """`[pairs]`, from moving along one axis at a time. Raises `NotARotation` if a pair follows none alone."""
     box = found.box
-    positions = sample(found.length)
+    positions = sample_positions(found.length)
     together = found.turns(positions)
     at_rest, slack = together[:1], 16 * found.noise * found.amplitude
     alone = np.stack([replace(found, box=replace(box, moving=axis)).turns(positions) for axis in range(box.axes)])
@@ -31,7 +31,7 @@ def followed_axes(found: Probe) -> Ints:
         pair = int(mixed.argmax())
         axes = np.flatnonzero(moves[:, pair]).tolist()
         raise NotARotation("axes mixed", f"pair {pair} does not follow one axis alone: it moves with axes {axes}")
-    followed: Ints = np.where(moves.any(axis=0), moves.argmax(axis=0), STILL)
+    followed: Ints = np.where(moves.any(axis=0), moves.argmax(axis=0), NO_AXIS)
     return followed
 
 
@@ -40,7 +40,7 @@ def axis_faults(followed: Ints, rope: Rope) -> list[Fault]:
     wanted = np.array(rope.axis_of_pair)
     if len(followed) != len(wanted):
         return []  # another slice turns, which is the fault
-    turning = followed != STILL
+    turning = followed != NO_AXIS
     actual, wanted = followed[turning], wanted[turning]
     if (actual == wanted).all():
         return []
@@ -62,9 +62,9 @@ def axis_faults(followed: Ints, rope: Rope) -> list[Fault]:
     return faults or [Fault("axes", detail)]
 
 
-def with_ladders_of(followed: Ints, rope: Rope) -> Rope:
-    """An axial `rope` with the widths that were found: other frequencies follow from those, and are no second fault."""
-    if not isinstance(rope.axes, Axial) or STILL in followed or not _chunked(followed):
+def with_found_widths(followed: Ints, rope: Rope) -> Rope:
+    """An axial `rope` with the measured widths, so that the frequencies they imply are not reported as well."""
+    if not isinstance(rope.axes, Axial) or NO_AXIS in followed or not _chunked(followed):
         return rope
     try:
         return replace(rope, axes=axial([2 * len(list(run)) for _, run in groupby(followed)]))

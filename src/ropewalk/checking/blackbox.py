@@ -62,7 +62,7 @@ class BlackBox:
             )
         return result
 
-    def reach(self, length: int) -> tuple[int, Exception | None]:
+    def usable_length(self, length: int) -> tuple[int, Exception | None]:
         """How many positions, up to `length`, give finite output, and what is raised at the next, if anything."""
         ones = np.ones((1, self.head_dim))
         # An error this early is a plain bug, and its traceback is the best report.

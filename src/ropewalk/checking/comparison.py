@@ -134,7 +134,12 @@ def _frequencies(a: Rope, b: Rope) -> Iterator[str]:
             onset = (
                 f"from position {math.ceil(NOTICEABLE / gap[pair])}, where pair {pair} is {NOTICEABLE} radians apart"
             )
-            yield _line(f"frequencies of pairs {spans(off.tolist())}", _recipe(a), _recipe(b), when(length, onset))
+            yield _line(
+                f"frequencies of pairs {spans(off.tolist())}",
+                _describe_frequencies(a),
+                _describe_frequencies(b),
+                when(length, onset),
+            )
             break
     for length, (x, y) in fixed.items():
         if not math.isclose(x.amplitude, y.amplitude, rel_tol=TOLERANCE):
@@ -147,7 +152,7 @@ def _line(name: str, a: object, b: object, when: str) -> str:
     return f"{name}: {first} in A, {second} in B; matters {when}"
 
 
-def _recipe(rope: Rope) -> str:
+def _describe_frequencies(rope: Rope) -> str:
     listed = isinstance(rope.scaling, Custom | LongRoPE | PerPair)
     scheme = type(rope.scaling).__name__ if listed else rope.scaling or "no scaling"
     return f"base {rope.base:.8g} with {scheme}"

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ropewalk.checking.axes import axis_faults, followed_axes, with_ladders_of
+from ropewalk.checking.axes import axis_faults, followed_axes, with_found_widths
 from ropewalk.checking.blackbox import Framework, Rotation
-from ropewalk.checking.drift import position_faults, sample
 from ropewalk.checking.frequencies import FLOAT32_FORMULA, explain
+from ropewalk.checking.positions import position_faults, sample_positions
 from ropewalk.checking.probe import Ints, NotARotation, Probe, pairs_of, probe, wrap
 from ropewalk.checking.result import CheckResult, Fault
 from ropewalk.errors import RopeError, flag, integer
@@ -52,7 +52,7 @@ def check(
     for tokens in _lengths(rope, length):
         try:
             found = probe(fn, rope.head_dim, length=tokens, framework=framework, axes=count)
-            result = _judge(found, rope.at_length(found.length), tokens, must_reach=length is not None)
+            result = _diagnose(found, rope.at_length(found.length), tokens, must_reach=length is not None)
         except NotARotation as error:
             return CheckResult((Fault(*error.args),))
         results.append(result)
@@ -75,16 +75,16 @@ def _lengths(rope: Rope, length: int | None) -> list[int]:
     return [*(step for step in steps if 2 <= step < length), length]
 
 
-def _judge(found: Probe, rope: Rope, asked: int, must_reach: bool) -> CheckResult:
-    found = _aligned(found, rope)
+def _diagnose(found: Probe, rope: Rope, asked: int, must_reach: bool) -> CheckResult:
+    found = _resolve_ambiguities(found, rope)
     faults, expected = [], rope
     if found.box.axes and found.pairs.size:
         followed = followed_axes(found)
-        faults, expected = axis_faults(followed, rope), with_ladders_of(followed, rope)
-    stride = _stride(found, expected)
-    if stride != 1:
-        faults.append(Fault("positions scaled", f"each is multiplied by {stride:.6g}"))
-    unscaled = replace(found, velocity=_velocity(expected)) if stride != 1 else found
+        faults, expected = axis_faults(followed, rope), with_found_widths(followed, rope)
+    scale = _position_scale(found, expected)
+    if scale != 1:
+        faults.append(Fault("positions scaled", f"each is multiplied by {scale:.6g}"))
+    unscaled = replace(found, velocity=_velocity(expected)) if scale != 1 else found
     faults += _rotation_faults(unscaled, expected) + position_faults(found)
     notes = ["the output's channels are reordered, which is harmless if queries and keys agree"] * found.reordered
     if rope.axes is not None and not found.box.axes:
@@ -107,20 +107,20 @@ def _velocity(rope: Rope) -> Floats:
     return -rope.inv_freq if rope.reverse else rope.inv_freq
 
 
-def _stride(found: Probe, rope: Rope) -> float:
+def _position_scale(found: Probe, rope: Rope) -> float:
     """What the function multiplies its positions by, if that explains its frequencies. Otherwise 1."""
     wanted = _velocity(rope)
     if len(wanted) != len(found.velocity) or (turning := wanted != 0).sum() < 3:
         return 1
-    stride = float(np.median(found.velocity[turning] / wanted[turning]))
+    scale = float(np.median(found.velocity[turning] / wanted[turning]))
     # Where a scheme already divides every frequency, or could, a slower pace is named as its factor.
     uniform = isinstance(rope.scaling, Linear | Proportional | None)
-    if stride <= 0 or abs(stride - 1) < 1e-2 or (uniform and stride <= getattr(rope.scaling, "factor", 1) * 1.01):
+    if scale <= 0 or abs(scale - 1) < 1e-2 or (uniform and scale <= getattr(rope.scaling, "factor", 1) * 1.01):
         return 1
-    for tidy in (float(f"{stride:.{digits}g}") for digits in range(1, 8)):
-        slack = FLOAT32_FORMULA * np.abs(tidy * wanted) + found.uncertainty
-        if (np.abs(wrap(tidy * wanted - found.velocity)) <= slack).all():
-            return tidy
+    for rounded in (float(f"{scale:.{digits}g}") for digits in range(1, 8)):
+        slack = FLOAT32_FORMULA * np.abs(rounded * wanted) + found.uncertainty
+        if (np.abs(wrap(rounded * wanted - found.velocity)) <= slack).all():
+            return rounded
     return 1
 
 
@@ -133,8 +133,8 @@ def _resized(values: Floats, size: int) -> Floats:
     return np.pad(values[:size], (0, max(0, size - len(values))))
 
 
-def _aligned(found: Probe, rope: Rope) -> Probe:
-    """Settle in the rope's favour what probing cannot see: pairs that stand still, and whole turns per position."""
+def _resolve_ambiguities(found: Probe, rope: Rope) -> Probe:
+    """Take from `rope` what probing cannot measure: pairs of frequency zero, and whole turns per position."""
     whole, turning = _pairs(rope, found.pairing if found.rotary_dim > 2 else None), rope.inv_freq != 0
     if np.array_equal(found.pairs[found.velocity != 0], whole[turning]):
         velocity, uncertainty = np.zeros((2, len(whole)))
@@ -142,8 +142,8 @@ def _aligned(found: Probe, rope: Rope) -> Probe:
         pairing = found.pairing if found.rotary_dim > 2 else rope.pairing
         found = replace(found, pairs=whole, pairing=pairing, velocity=velocity, uncertainty=uncertainty)
     wanted = _resized(_velocity(rope), len(found.velocity))
-    laps = np.where(np.abs(wanted) > np.pi, np.round((wanted - found.velocity) / (2 * np.pi)), 0)
-    return replace(found, velocity=found.velocity + 2 * np.pi * laps)
+    extra_turns = np.where(np.abs(wanted) > np.pi, np.round((wanted - found.velocity) / (2 * np.pi)), 0)
+    return replace(found, velocity=found.velocity + 2 * np.pi * extra_turns)
 
 
 def _rotation_faults(found: Probe, rope: Rope) -> list[Fault]:
@@ -209,6 +209,6 @@ def _amplitude_faults(found: Probe, rope: Rope, actual: Rope | None) -> list[Fau
 
 
 def _largest_error(found: Probe, rope: Rope) -> float:
-    positions = sample(found.length)
+    positions = sample_positions(found.length)
     exact = rope.amplitude * np.exp(1j * positions[:, None] * _velocity(rope))
     return float(np.abs(found.turns(positions) - exact).max())

@@ -1,4 +1,4 @@
-"""Explain measured frequencies as the right ones with the fewest mistakes."""
+"""Find the fewest mistakes (base, factor, ramp, precision) that explain measured frequencies."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ropewalk.checking.probe import short_float_step
+from ropewalk.checking.probe import half_precision_step
 from ropewalk.checking.result import Fault
 from ropewalk.errors import RopeError
 from ropewalk.rope import Rope
@@ -17,7 +17,7 @@ FLOAT32_FORMULA = 3e-5
 
 
 @dataclass(frozen=True)
-class Spectrum:
+class MeasuredFrequencies:
     """Measured frequencies, and how far off each may be. Both are `[pairs]`."""
 
     inv_freq: Floats
@@ -30,25 +30,27 @@ class Spectrum:
 
 def explain(rope: Rope, inv_freq: Floats, uncertainty: Floats) -> tuple[list[Fault], Rope | None]:
     """The faults that turn `rope`'s frequencies into the measured `[pairs]`, and `rope` with those faults, if known."""
-    spectrum = Spectrum(inv_freq, FLOAT32_FORMULA * inv_freq + uncertainty)
-    if (actual := _simplest(rope, spectrum)) is not None:
+    measured = MeasuredFrequencies(inv_freq, FLOAT32_FORMULA * inv_freq + uncertainty)
+    if (actual := _simplest_fit(rope, measured)) is not None:
         return _changes(rope, actual), actual
     # The absolute term is for float16, whose smallest numbers are multiples of 2 ** -24.
-    step = short_float_step(inv_freq, uncertainty + 1e-6 * inv_freq)
-    if step and (actual := _simplest(rope, Spectrum(inv_freq, spectrum.tolerance + step * inv_freq + 2.0**-25))):
+    step = half_precision_step(inv_freq, uncertainty + 1e-6 * inv_freq)
+    if step and (
+        actual := _simplest_fit(rope, MeasuredFrequencies(inv_freq, measured.tolerance + step * inv_freq + 2.0**-25))
+    ):
         name = "bfloat16" if step == 2.0**-8 else "float16"
         return [*_changes(rope, actual), Fault("frequencies in low precision", f"they were cast to {name}")], actual
-    return [_unexplained(rope, spectrum)], None
+    return [_unexplained(rope, measured)], None
 
 
-def _simplest(rope: Rope, spectrum: Spectrum) -> Rope | None:
+def _simplest_fit(rope: Rope, measured: MeasuredFrequencies) -> Rope | None:
     """The first variant that fits, with no value changed, then one, then two."""
     variants = [rope]
     if isinstance(rope.scaling, YaRN):
         variants.append(_with_scheme(rope, truncate=not rope.scaling.truncate))
     unscaled = replace(rope, scaling=None)
     for variant in [*variants, unscaled]:
-        if spectrum.fits(variant):
+        if measured.fits(variant):
             return variant
     for searches in (
         [(rope, ("base",)), (rope, ("factor",))],
@@ -56,7 +58,7 @@ def _simplest(rope: Rope, spectrum: Spectrum) -> Rope | None:
         [(variant, ("base", "factor")) for variant in variants],
     ):
         # Under NTK another base and another factor are the same thing. People choose round numbers.
-        if fits := [fit for variant, free in searches for fit in _fit(variant, free, spectrum)]:
+        if fits := [fit for variant, free in searches for fit in _fit(variant, free, measured)]:
             return min(fits, key=lambda fit: fit[0])[1]
     return None
 
@@ -79,23 +81,23 @@ def _with(rope: Rope, base: float | None = None, factor: float | None = None) ->
     return rebased if factor is None else _with_scheme(rebased, **{_factor_name(rope): factor})
 
 
-def _fit(rope: Rope, free: tuple[str, ...], spectrum: Spectrum) -> Iterator[tuple[int, Rope]]:
+def _fit(rope: Rope, free: tuple[str, ...], measured: MeasuredFrequencies) -> Iterator[tuple[int, Rope]]:
     """Variants of `rope` in the `free` values that fit, each with the number of digits that its values need."""
-    factor, measured = _factor(rope), spectrum.inv_freq
-    turning = measured > 0
+    factor, inv_freq = _factor(rope), measured.inv_freq
+    turning = inv_freq > 0
     if not turning.any() or ("factor" in free and factor is None):
         return
     # A rounded ramp jumps as the base moves, so the search also starts from the base that the fastest pairs suggest.
     bases = [rope.base]
-    if "base" in free and len(measured) > 1 and turning[:2].all():
-        bases.append(_ladder_base(rope, measured))
+    if "base" in free and len(inv_freq) > 1 and turning[:2].all():
+        bases.append(_ladder_base(rope, inv_freq))
 
     def build(values: Floats) -> Rope:
         return _with(rope, **dict(zip(free, values.tolist(), strict=True)))
 
-    def misfit(logs: Floats) -> Floats:
-        ratio = build(np.exp(logs)).inv_freq[turning] / measured[turning]
-        weighted: Floats = np.log(ratio) * measured[turning] / spectrum.tolerance[turning]
+    def residuals(logs: Floats) -> Floats:
+        ratio = build(np.exp(logs)).inv_freq[turning] / inv_freq[turning]
+        weighted: Floats = np.log(ratio) * inv_freq[turning] / measured.tolerance[turning]
         return weighted
 
     for base in bases:
@@ -103,20 +105,22 @@ def _fit(rope: Rope, free: tuple[str, ...], spectrum: Spectrum) -> Iterator[tupl
         try:
             with np.errstate(all="raise", under="ignore"):
                 # The last value settles first, so that a far-off factor does not drag the base across a jump.
-                logs = _descend(misfit, _descend(misfit, logs, np.eye(len(free))[-1:]), np.eye(len(free)))
+                logs = _gauss_newton(
+                    residuals, _gauss_newton(residuals, logs, np.eye(len(free))[-1:]), np.eye(len(free))
+                )
             for digits in range(1, 9):
-                if spectrum.fits(tidy := build(np.array([float(f"{value:.{digits}g}") for value in np.exp(logs)]))):
-                    yield digits, tidy
+                if measured.fits(rounded := build(np.array([float(f"{value:.{digits}g}") for value in np.exp(logs)]))):
+                    yield digits, rounded
                     break
         except (RopeError, FloatingPointError, TypeError):
             continue  # the search left the values that the scheme accepts
 
 
-def _descend(misfit: Callable[[Floats], Floats], point: Floats, directions: Floats) -> Floats:
+def _gauss_newton(residuals: Callable[[Floats], Floats], point: Floats, directions: Floats) -> Floats:
     """Gauss-Newton along `directions`, `[count, len(point)]`. In logarithms the problem is nearly linear."""
     for _ in range(12):
-        here = misfit(point)
-        slopes = np.stack([(misfit(point + 1e-7 * direction) - here) / 1e-7 for direction in directions], axis=1)
+        here = residuals(point)
+        slopes = np.stack([(residuals(point + 1e-7 * direction) - here) / 1e-7 for direction in directions], axis=1)
         step = np.linalg.lstsq(slopes, here, rcond=1e-6)[0] @ directions
         point = point - step
         if np.abs(step).max() < 1e-9:
@@ -124,8 +128,8 @@ def _descend(misfit: Callable[[Floats], Floats], point: Floats, directions: Floa
     return point
 
 
-def _ladder_base(rope: Rope, measured: Floats) -> float:
-    exponent = rope.ladder.width[0] / 2 * np.log(measured[0] / measured[1])
+def _ladder_base(rope: Rope, inv_freq: Floats) -> float:
+    exponent = rope.ladder.width[0] / 2 * np.log(inv_freq[0] / inv_freq[1])
     return float(np.exp(np.clip(exponent, -50, 50)))
 
 
@@ -148,9 +152,9 @@ def _changes(rope: Rope, actual: Rope) -> list[Fault]:
     return faults
 
 
-def _unexplained(rope: Rope, spectrum: Spectrum) -> Fault:
-    wanted, found = np.abs(rope.inv_freq), spectrum.inv_freq
-    off = np.flatnonzero(np.abs(wanted - found) > spectrum.tolerance)
+def _unexplained(rope: Rope, measured: MeasuredFrequencies) -> Fault:
+    wanted, found = np.abs(rope.inv_freq), measured.inv_freq
+    off = np.flatnonzero(np.abs(wanted - found) > measured.tolerance)
     worst = off[(np.abs(wanted - found)[off] / np.maximum(wanted, found)[off]).argmax()]
     return Fault(
         "scaling with another factor" if isinstance(rope.scaling, PerPair | Custom) else "scaling of another shape",

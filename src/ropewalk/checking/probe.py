@@ -29,13 +29,13 @@ class NotARotation(RopeError):
 
 
 @dataclass(frozen=True, eq=False)
-class Wiring:
+class ChannelMap:
     """Which channels a function mixes, and where it puts them. Channels are numbered as in its input."""
 
     order: Ints
     """`[head_dim]`: input channel c comes out at `order[c]`, so `output[..., order]` undoes any reordering."""
     pairs: Ints
-    """`[pairs, 2]`: the channels of each pair, lower first. A half-paired slice includes its pairs that stand still."""
+    """`[pairs, 2]`: the channels of each pair, lower first. A half-paired slice includes those of frequency 0."""
     pairing: Pairing | None
     """None if the pairs follow neither rule, or if nothing turns."""
 
@@ -56,8 +56,8 @@ class Wiring:
 
 
 @dataclass(frozen=True, eq=False)
-class Probe(Wiring):
-    """What `probe` found."""
+class Probe(ChannelMap):
+    """The measured channel pairs, frequencies and amplitude of a function."""
 
     velocity: Floats
     """`[pairs]`: signed radians per position, from -pi to pi."""
@@ -111,16 +111,16 @@ def probe(fn: Rotation, head_dim: int, *, length: int = 256, framework: Framewor
     ('half', 4, [1.0, 0.01])
     """
     box = BlackBox(fn, integer("head_dim", head_dim), framework, axes)
-    length, raised = box.reach(integer("length", length, minimum=2))
+    length, raised = box.usable_length(integer("length", length, minimum=2))
     if length == 0:
         raise NotARotation("not finite", "the output holds NaN or infinity from the first tokens on")
-    wiring = _trace(box, length)
+    channel_map = _map_channels(box, length)
     doublings = 2 ** np.arange((length - 1).bit_length())
-    turns, gains, noise = _measure(box, wiring, [0, *doublings], length)
+    turns, gains, noise = _measure(box, channel_map, [0, *doublings], length)
     velocity, uncertainty = _velocities(np.angle(turns[1:]), noise)
-    amplitude = float(np.median(gains[wiring.pairs] if wiring.pairs.size else gains))
+    amplitude = float(np.median(gains[channel_map.pairs] if channel_map.pairs.size else gains))
     return Probe(
-        **vars(wiring), velocity=velocity, uncertainty=uncertainty, amplitude=amplitude, gains=gains, noise=noise,
+        **vars(channel_map), velocity=velocity, uncertainty=uncertainty, amplitude=amplitude, gains=gains, noise=noise,
         length=length, raised=raised, box=box,
     )  # fmt: skip
 
@@ -137,7 +137,7 @@ def wrap(angles: Floats) -> Floats:
     return reduced
 
 
-def short_float_step(values: Floats, slack: Floats | float = 0.0) -> float | None:
+def half_precision_step(values: Floats, slack: Floats | float = 0.0) -> float | None:
     """The relative rounding error of bfloat16 or float16, if all `values` are within `slack` of such numbers."""
     mantissa, exponent = np.frexp(values)
     for bits in (8, 11):
@@ -146,8 +146,8 @@ def short_float_step(values: Floats, slack: Floats | float = 0.0) -> float | Non
     return None
 
 
-def _trace(box: BlackBox, length: int) -> Wiring:
-    """Send one channel through each head. Zeros stay exact in any arithmetic, so the slowest turn still shows."""
+def _map_channels(box: BlackBox, length: int) -> ChannelMap:
+    """Give each head a one-hot input. Zeros stay exact in any arithmetic, so even the slowest turn shows."""
     channels = np.arange(box.head_dim)
     order, partner = np.empty_like(channels), np.empty_like(channels)
     # The second position is for float16, in which a slow pair's first step underflows.
@@ -168,7 +168,7 @@ def _trace(box: BlackBox, length: int) -> Wiring:
     partner = np.where(sine.any(axis=0), np.argsort(order)[partner], channels)
     _require_opposite_sines(partner, sine)
     pairs = np.stack([channels, partner], axis=1)[channels < partner]
-    return Wiring(order, *_complete(pairs, box.head_dim))
+    return ChannelMap(order, *_enclosing_slice(pairs, box.head_dim))
 
 
 def _destinations(at_zero: Floats, sent: Ints) -> Ints:
@@ -190,8 +190,8 @@ def _destinations(at_zero: Floats, sent: Ints) -> Ints:
 def _require_opposite_sines(partner: Ints, sine: Floats) -> None:
     """A rotation sends +sin from one channel of a pair to the other, and -sin back."""
     back = sine[:, partner]
-    if (lonely := partner[partner] != np.arange(len(partner))).any():
-        channel = lonely.argmax()
+    if (unpaired := partner[partner] != np.arange(len(partner))).any():
+        channel = unpaired.argmax()
         raise NotARotation(
             "pairing", f"channel {channel} feeds channel {partner[channel]}, which does not feed it back"
         )
@@ -209,7 +209,7 @@ def _require_opposite_sines(partner: Ints, sine: Floats) -> None:
         )
 
 
-def _complete(turning: Ints, head_dim: int) -> tuple[Ints, Pairing | None]:
+def _enclosing_slice(turning: Ints, head_dim: int) -> tuple[Ints, Pairing | None]:
     """The slice that holds the turning pairs, and its pairing."""
     if not turning.size:
         return turning, None
@@ -221,18 +221,18 @@ def _complete(turning: Ints, head_dim: int) -> tuple[Ints, Pairing | None]:
     return (pairs, pairing) if fits else (turning, None)
 
 
-def _measure(box: BlackBox, wiring: Wiring, positions: ArrayLike, length: int) -> tuple[Turns, Floats, float]:
+def _measure(box: BlackBox, channel_map: ChannelMap, positions: ArrayLike, length: int) -> tuple[Turns, Floats, float]:
     """Turns `[tokens, pairs]`, gains `[head_dim]` and the noise. Raises unless they also explain random input."""
-    first, second = wiring.pairs.T
+    first, second = channel_map.pairs.T
     heads = np.random.default_rng(0).uniform(-1, 1, (3, box.head_dim)).astype(np.float32).astype(np.float64)
     heads[0] = 1
     heads[0, second] = 0
     distinct, index = np.unique(np.append(positions, [0, length - 1]), return_inverse=True)
-    output = _finite(box(heads, distinct))[..., wiring.order]
+    output = _finite(box(heads, distinct))[..., channel_map.order]
     turns = output[:, 0, first] + 1j * output[:, 0, second]
     gains = output[0, 0].copy()
     gains[second] = gains[first]
-    noise = short_float_step(output[:, 0]) or FLOAT32_NOISE
+    noise = half_precision_step(output[:, 0]) or FLOAT32_NOISE
 
     expected = np.tile(heads * gains, (len(distinct), 1, 1))
     turned = (heads[:, first] + 1j * heads[:, second]) * turns[:, None]
@@ -257,10 +257,10 @@ def _velocities(angles: Floats, noise: float) -> tuple[Floats, Floats]:
 
     total, position = angles[0], 1
     for angle in angles[1:]:
-        surprise = wrap(angle - 2 * total)
-        if (np.abs(surprise) > 3 * error(2 * total)).any():
+        residual = wrap(angle - 2 * total)
+        if (np.abs(residual) > 3 * error(2 * total)).any():
             break
-        total, position = 2 * total + surprise, 2 * position
+        total, position = 2 * total + residual, 2 * position
     return total / position, error(total) / position
 
 

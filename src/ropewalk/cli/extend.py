@@ -36,7 +36,7 @@ class Request:
     """The output's, in lower case; "/" if it is plainly a folder."""
     force: bool
 
-    def span(self, trained: int) -> str:
+    def describe(self, trained: int) -> str:
         """The extension in words. Raises `RopeError` if there is nothing to extend."""
         if self.length <= trained:
             raise RopeError(f"this model already reaches {trained} tokens: give a --length above that")
@@ -120,14 +120,14 @@ def _extend_gguf(path: Path, request: Request) -> None:
     if request.output and request.suffix not in (".gguf", "/"):
         raise RopeError(f"a GGUF file is extended into another: end {request.output} in .gguf, or name a folder")
     model = GGUFModel(path)
-    span = request.span(model.native.trained_length)
+    summary = request.describe(model.native.trained_length)
     extension = model.extend(request.length, request.method, request.betas)
     written = None
     if request.output:
         target = request.output / f"{path.stem}.gguf" if request.suffix == "/" else request.output
         written, *others = model.write(extension, target, request.force)
-        span += f", in {len(others) + 1} parts" if others else ""
-    _report(written, f"static {span}")
+        summary += f", in {len(others) + 1} parts" if others else ""
+    _report(written, f"static {summary}")
     if written and (remaining := llama_cpp.remaining_options(extension).arguments):
         print(f"llama.cpp ignores the betas in most files, so start it with {shlex.join(remaining)}")
     _print_options({"llama.cpp": llama_cpp.options(extension, [model.architecture])})
@@ -140,7 +140,7 @@ def _extend_config(path: Path, config: Mapping[str, Any], on_hub: bool, request:
     from ropewalk.writers.static import StaticExtension
 
     native, model = native_context(config), text_model(config)
-    span = request.span(native.trained_length)
+    summary = request.describe(native.trained_length)
     extension = StaticExtension.of(native, sliding_layers(read(config)), request.length, request.method, request.betas)
     extended = with_keys(config, changed_keys(config, extension.after, request.length))
     model_types = (model.model_type, str(config.get("model_type")))
@@ -153,9 +153,9 @@ def _extend_config(path: Path, config: Mapping[str, Any], on_hub: bool, request:
         files.refuse_existing(() if request.force else [request.output])
         with files.replacing(request.output) as scratch:
             folder.write_json(scratch, extended)
-        _report(request.output, f"static {span}")
+        _report(request.output, f"static {summary}")
     else:
-        _write_folder(path, on_hub, extended, native.trained_length, request, f"static {span}")
+        _write_folder(path, on_hub, extended, native.trained_length, request, f"static {summary}")
     if not model.in_transformers:
         print("Whether the code that comes with this checkpoint knows this scaling is not checked.")
     _print_options(engines)
@@ -166,11 +166,11 @@ def _record(path: Path, config: Mapping[str, Any], on_hub: bool, request: Reques
     from ropewalk.writers.record import FILE_NAME, Record
 
     trained = native_context(config).trained_length
-    span = request.span(trained)
+    summary = request.describe(trained)
     betas: Mapping[str, Any] = request.betas
     record = Record.of(config, request.length, DynamicYaRN(trained, **betas) if betas else request.method)
-    _write_folder(path, on_hub, record, trained, request, span)
-    print(f"The folder's {FILE_NAME} holds the method, and ropewalk.from_pretrained puts it in force.")
+    _write_folder(path, on_hub, record, trained, request, summary)
+    print(f"The folder's {FILE_NAME} holds the method, and ropewalk.from_pretrained applies it.")
     print(f"To any other loader it is the unextended model, which reaches {trained} tokens.")
     print(f"{_STATIC_ONLY}: for those, use --method yarn.")
 

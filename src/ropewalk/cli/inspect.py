@@ -13,7 +13,7 @@ import typer
 
 from ropewalk.axes import Axial
 from ropewalk.cli.output import console, plain
-from ropewalk.cli.wavelengths import bands, draw, stretched
+from ropewalk.cli.wavelengths import bands, draw, rope_when_long
 from ropewalk.errors import RopeError
 from ropewalk.readers import Group, Reading, read
 from ropewalk.readers.keys import show
@@ -92,7 +92,7 @@ def _group_report(group: Group) -> dict[str, Any]:
         report |= {field.name: getattr(rope, field.name) for field in fields(rope)}
         report |= {"scheme": scheme and type(scheme).__name__, "scaling": arguments, "axes": rope.axis_of_pair}
         report |= {"trained_length": group.trained_length, "extended_length": group.extended_length}
-        length, fixed = stretched(group)
+        length, fixed = rope_when_long(group)
         report |= {"depends_on_length": rope.depends_on_length} | _frequencies(group, rope.at_length(1))
         if length is not None:
             report["long"] = {"length": length} | _frequencies(group, fixed)
@@ -168,7 +168,7 @@ def _facts(group: Group, rope: Rope) -> Iterator[tuple[str, str]]:
     extended = f", extended to {group.extended_length:,}" if group.extended_length else ""
     yield "length", f"trained to {group.trained_length:,}{extended}" if group.trained_length else "not stated"
 
-    length, fixed = stretched(group)
+    length, fixed = rope_when_long(group)
     short = rope.at_length(1).amplitude
     yield "amplitude", f"{short:.7g}" + ("" if short == fixed.amplitude else f", {fixed.amplitude:.7g} when long")
     if scheme:

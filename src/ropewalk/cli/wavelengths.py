@@ -17,8 +17,8 @@ MAX_PANELS = 6
 _BAND_COLORS = {"kept": COLORS[0], "blended": COLORS[1], "interpolated": COLORS[2]}
 
 
-def stretched(group: Group) -> tuple[int | None, Rope]:
-    """The group's fixed rope. If it depends on length, that is at a length past the trained one, given first."""
+def rope_when_long(group: Group) -> tuple[int | None, Rope]:
+    """A length past the trained one and the group's rope there. The length is None if the rope is static."""
     assert group.rope is not None
     if not group.rope.depends_on_length:
         return None, group.rope
@@ -71,7 +71,7 @@ def draw(reading: Reading, path: Path, force: bool = False) -> None:
 
 def _panel(axes: Any, groups: list[Group]) -> None:
     group = groups[0]
-    length, rope = stretched(group)
+    length, rope = rope_when_long(group)
     # A stopped pair has no wavelength, and matplotlib's log axis overflows on absurd ones.
     before, after = (2 * math.pi / np.abs(each).clip(1e-100) for each in (rope.ladder.inv_freq, rope.inv_freq))
     scheme: Any = group.rope and group.rope.scaling

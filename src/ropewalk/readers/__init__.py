@@ -26,7 +26,7 @@ def _read(
     source: Any, part: str | None, revision: str | None, subfolder: str | None, overrides: dict[str, Any],
     compare: bool = False,
 ) -> Reading:  # fmt: skip
-    overrides = _chosen(overrides)
+    overrides = _checked_overrides(overrides)
     for name, value in {"part": part, "revision": revision, "subfolder": subfolder}.items():
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be a string, got {type(value).__name__}")
@@ -44,8 +44,8 @@ def _read(
     return read_config(sources.as_mapping(source), overrides, compare, part)
 
 
-def _chosen(overrides: dict[str, Any]) -> dict[str, Any]:
-    """The overrides that choose something. None switches a scheme off, but elsewhere leaves the source to say."""
+def _checked_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
+    """The overrides that are set. None counts as unset, except where `Rope` takes it to mean none at all."""
     names = [field.name for field in fields(Rope)]
     for name in overrides.keys() - set(names):
         raise TypeError(f"{name}= is not an argument of Rope: the nearest is {nearest(name, names)}=")

@@ -40,18 +40,18 @@ class Entry(NamedTuple):
 Scope: TypeAlias = dict[str, Entry]
 
 
-def given(values: Mapping[Any, Any], path: str) -> Scope:
+def file_entries(values: Mapping[Any, Any], path: str) -> Scope:
     """The entries of a dict from the file. A null is the same as no key."""
-    _bound(path.removesuffix(".") or "the config", values)
+    _check_size(path.removesuffix(".") or "the config", values)
     return {str(key): Entry(value, f"{path}{key}", str(key)) for key, value in values.items() if value is not None}
 
 
-def _bound(name: str, values: Sized) -> None:
+def _check_size(name: str, values: Sized) -> None:
     if len(values) > MAX_ENTRIES:
         raise RopeError(f"{name} has {len(values)} entries, past the limit of {MAX_ENTRIES}")
 
 
-def assumed(values: Mapping[str, Any], source: str) -> Scope:
+def default_entries(values: Mapping[str, Any], source: str) -> Scope:
     """Defaults as entries."""
     return {key: Entry(value, source) for key, value in values.items()}
 
@@ -63,7 +63,7 @@ def renamed(scope: Scope, aliases: Mapping[str, Sequence[str]]) -> Scope:
 
 @dataclass
 class Evidence:
-    """What reading a config has turned up so far."""
+    """The keys that reading a config has used so far, where each value came from, and notes for the user."""
 
     origins: dict[str, Origin] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -94,7 +94,7 @@ class Evidence:
 
 
 class Keys:
-    """Scopes, of which the first that has a key decides."""
+    """A chain of scopes, like `ChainMap`: the first that has a key decides. Lookups are recorded in `evidence`."""
 
     def __init__(self, evidence: Evidence, *scopes: Scope) -> None:
         self.evidence, self.scopes = evidence, scopes
@@ -141,22 +141,22 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
     return next(iter(get_close_matches(word[:100].lower(), sorted(known), 1, cutoff)), None)
 
 
-def whole(name: str, value: Any, minimum: int = 1) -> int:
-    """An integer, which some writers spell `4.0`."""
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """An integer from `minimum` up, which some writers spell `4.0`."""
     return integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, minimum)
 
 
-def index(name: str, value: Any) -> int:
+def non_negative_int(name: str, value: Any) -> int:
     """A whole number from 0 up."""
-    return whole(name, value, minimum=0)
+    return whole_number(name, value, minimum=0)
 
 
-def switch(name: str, value: Any) -> bool:
+def boolean(name: str, value: Any) -> bool:
     """A bool, which some writers spell 0 or 1."""
     return flag(name, bool(value) if isinstance(value, int | float) and value in (0, 1) else value)
 
 
-def word(name: str, value: Any) -> str:
+def lowercase(name: str, value: Any) -> str:
     """A name, in lower case."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, got {type(value).__name__}")
@@ -167,15 +167,15 @@ def mapping(name: str, value: Any) -> Mapping[Any, Any]:
     """A JSON object."""
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be an object with keys, got {type(value).__name__}")
-    _bound(name, value)
+    _check_size(name, value)
     return value
 
 
-def listing(name: str, value: Any) -> Sequence[Any]:
+def sequence(name: str, value: Any) -> Sequence[Any]:
     """A JSON list."""
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name} must be a list, got {type(value).__name__}")
-    _bound(name, value)
+    _check_size(name, value)
     return value
 
 
@@ -186,4 +186,4 @@ class list_of(Generic[T]):
     check: Check[T]
 
     def __call__(self, name: str, value: Any) -> tuple[T, ...]:
-        return each(name, listing(name, value), self.check)
+        return each(name, sequence(name, value), self.check)

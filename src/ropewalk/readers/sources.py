@@ -10,7 +10,7 @@ from typing import Any
 
 from ropewalk.errors import RopeError
 from ropewalk.readers.hub import download
-from ropewalk.readers.vocabulary import spelling, topic
+from ropewalk.readers.vocabulary import snake_case, topic
 
 MAX_BYTES = 16 * 2**20
 MAX_VALUES = 10**6
@@ -93,7 +93,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if data.count(b",") + data.count(b"[") + data.count(b"{") > MAX_VALUES:
         raise RopeError(f"{path} is past the limit of {MAX_VALUES} values for a config")
     try:
-        config = json.loads(data, object_pairs_hook=_unambiguous)
+        config = json.loads(data, object_pairs_hook=_refuse_conflicting_duplicates)
     except RecursionError:
         raise RopeError(f"{path} is nested past the limit of {MAX_DEPTH} levels") from None
     except RopeError:
@@ -105,11 +105,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return config
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_conflicting_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON lets the last of two equal keys win, so a pasted rope_scaling would be lost to a later null."""
     values = dict(pairs)
     for key, value in pairs if len(values) < len(pairs) else ():
-        if value is not None and value != values[key] and (key in _SCHEME_KEYS or topic(spelling(key))):
+        if value is not None and value != values[key] and (key in _SCHEME_KEYS or topic(snake_case(key))):
             raise RopeError(f"the config has {key[:60]} twice, with different values: remove one")
     return values
 

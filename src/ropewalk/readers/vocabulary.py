@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 Topic: TypeAlias = Literal[
     "encoding", "attending", "sliding", "axes", "pairing", "query_scaling", "rotary_dim", "scaling", "base", "other"
 ]
-"""What a key is about. Some are arguments of `Rope`, and an override of that name settles the key."""
+"""What a key is about. Some are arguments of `Rope`, and an override of that name replaces the key."""
 
 
 def _words(alternatives: str) -> re.Pattern[str]:
@@ -48,7 +48,7 @@ _SWITCH = re.compile(
 _ROTARY_NAMES = ("rope", "rotary", "rope_gpt_neox", "rope_gptj")
 
 INERT = {
-    _words("^(?:[a-z]+_)?qk_nope_head_dim$ per_layer_config_\\d+_qk_nope_head_dim"): "it counts channels that stay",
+    _words("^(?:[a-z]+_)?qk_nope_head_dim$ per_layer_config_\\d+_qk_nope_head_dim"): "it counts unrotated channels",
     _words("(?:rope|rotary)_(?:max|cache)_(?:seq_)?(?:len|length|pos[a-z_]*)$"): "it only sizes a table",
     _words("(?:fused?|fusion)_(?:[a-z]+_)?(?:rope|rotary) (?:rope|rotary)_(?:fusion|dtype|fp32|full_precision)$"): (
         "it chooses how the same rotation is computed"
@@ -62,7 +62,7 @@ INERT = {
 """Why keys of these names never change a layer's rope."""
 
 
-def spelling(key: str) -> str:
+def snake_case(key: str) -> str:
     """A key or a path in lower case, with underscores between its words.
 
     >>> spelling("attn_config.ropeTheta")
@@ -72,7 +72,7 @@ def spelling(key: str) -> str:
 
 
 def topic(name: str) -> Topic | None:
-    """What a key with this `spelling` is about, or None if nothing in it suggests positions.
+    """What a key of this `snake_case` name is about, or None if nothing in it suggests positions.
 
     >>> topic("rope_freq_constant"), topic("attn_config_alibi"), topic("routed_scaling_factor")
     ('base', 'encoding', None)
@@ -85,12 +85,12 @@ def topic(name: str) -> Topic | None:
 
 
 def why_inert(name: str) -> str | None:
-    """The reason, if every key with this `spelling` is inert."""
+    """The reason, if every key of this `snake_case` name is inert."""
     return next((reason for words, reason in INERT.items() if words.search(name)), None)
 
 
 def is_switch(name: str) -> bool:
-    """Whether a key with this `spelling` turns RoPE as a whole on or off."""
+    """Whether a key of this `snake_case` name turns RoPE as a whole on or off."""
     return bool(_SWITCH.fullmatch(name))
 
 
@@ -103,4 +103,4 @@ def affirms_rope(name: str, value: Any) -> bool:
 
 def affirming_key(config: Mapping[str, Any]) -> str | None:
     """The first key that says that the model uses RoPE."""
-    return next((key for key, value in config.items() if affirms_rope(spelling(str(key)), value)), None)
+    return next((key for key, value in config.items() if affirms_rope(snake_case(str(key)), value)), None)

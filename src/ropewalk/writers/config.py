@@ -11,7 +11,7 @@ from ropewalk.errors import RopeError
 from ropewalk.methods import Blend, Native
 from ropewalk.readers import Reading, read
 from ropewalk.readers.config.model import find_model
-from ropewalk.readers.keys import Evidence, whole
+from ropewalk.readers.keys import Evidence, whole_number
 from ropewalk.rope import Rope
 from ropewalk.rope_parameters import ORIGINAL
 from ropewalk.scaling import PerPair, YaRN
@@ -36,9 +36,9 @@ class TextModel(NamedTuple):
 
 def text_model(config: Mapping[str, Any]) -> TextModel:
     """What and where the text model of `config` is."""
-    model = find_model(config, False)
+    model = find_model(config)
     path = tuple(model.path.split(".")[:-1])
-    return TextModel(model.model_type or "", path, model.family.native, model.family.place == "latent")
+    return TextModel(model.model_type or "", path, model.family.in_transformers, model.family.rotary_slice == "latent")
 
 
 def sliding_layers(reading: Reading) -> frozenset[int]:
@@ -48,20 +48,20 @@ def sliding_layers(reading: Reading) -> frozenset[int]:
 
 def native_context(config: Mapping[str, Any]) -> Native:
     """What extending a model starts from. Raises `RopeError` for a model without RoPE."""
-    model, reading = find_model(config, False), read(config)
+    model, reading = find_model(config), read(config)
     if reading.why_no_rope:
         raise RopeError(reading.why_no_rope)
     if model.family.axial or model.family.name.endswith("_params"):
         raise RopeError(f"only a text model's config.json can be extended, and this describes {model.family.name}")
     rotating = [group for group in reading.groups if group.rope is not None]
     sliding = [group for group in rotating if group.kind == "sliding_attention"]
-    separate = model.family.scaled is not None or _by_kind(model.config.get(_key(model.config)))
+    separate = model.family.scaled_layer_types is not None or _by_kind(model.config.get(_key(model.config)))
     local = [layer for group in sliding for layer in group.layers] if separate and len(sliding) < len(rotating) else []
-    return Native(tuple(reading.layers), _declared_length(config), frozenset(local), model.family.softmax)
+    return Native(tuple(reading.layers), _declared_length(config), frozenset(local), model.family.scales_softmax)
 
 
 def _declared_length(config: Mapping[str, Any]) -> int:
-    length: int | None = find_model(config, False).keys(Evidence()).get(LONGEST, whole)
+    length: int | None = find_model(config).keys(Evidence()).get(LONGEST, whole_number)
     if length is None:
         raise RopeError(f"the config has no {LONGEST}, so the trained length is unknown")
     return length
@@ -72,7 +72,7 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
 
     The result is read back, and `RopeError` raised unless it means the same.
     """
-    model = find_model(config, False)
+    model = find_model(config)
     text = model.config
     key = _key(text)
     changes: dict[str, Any] = {LONGEST: max(length, _declared_length(config))}
@@ -111,7 +111,7 @@ def loaded_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
     There a RoPE dict replaces the old one whole, so unlike in a file it must repeat the base and the rotated fraction.
     """
-    model = find_model(config, False)
+    model = find_model(config)
     text, labels = model.config, model.family.labels
     old = text.get(_key(text)) or {}
     by_kind = {}
@@ -179,8 +179,8 @@ def _parameters(rope: Rope, old: Mapping[str, Any]) -> dict[str, Any]:
         lists = {"short_factor": factors, "long_factor": factors}
         return {"rope_theta": rope.base, **old, **lists, **dict.fromkeys(amplitudes, amplitude)}
     # Where the rotated channels lie, and which axis they follow, stays as the config has it.
-    spectrum = Rope(rope.rotary_dim, rope.base, rope.scaling, query_scaling=rope.query_scaling)
-    new = spectrum.to_config() | {key: old[key] for key in _NOT_SCALING if key in old}
+    frequencies_only = Rope(rope.rotary_dim, rope.base, rope.scaling, query_scaling=rope.query_scaling)
+    new = frequencies_only.to_config() | {key: old[key] for key in _NOT_SCALING if key in old}
     if isinstance(rope.scaling, YaRN):  # not every reader of a config has defaults for these
         new |= {key: getattr(rope.scaling, key) for key in _RAMP if key in old}
     if "type" in old:  # the code that comes with checkpoints such as DeepSeek's knows only this spelling

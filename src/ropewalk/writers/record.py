@@ -88,9 +88,9 @@ class Record:
 
     def check(self, config: Mapping[str, Any]) -> None:
         """Raise `RopeError` unless `config` describes the unextended model that this record was made for."""
-        if misfit := self._misfit(Record.of(config, self.length, self.scaling)):
+        if mismatch := self._mismatch(Record.of(config, self.length, self.scaling)):
             raise RopeError(
-                f"the saved extension does not fit this model: it was made for {misfit}. "
+                f"the saved extension does not fit this model: it was made for {mismatch}. "
                 f"Use the model that it was saved with, or delete a {FILE_NAME} that another model left behind"
             )
 
@@ -103,9 +103,9 @@ class Record:
             self.length, self.scaling
         )
         extended = replace(self, trained_length=native.trained_length, layers=steps[0].layers)
-        return len(steps) == 1 and not extended._misfit(Record.of(config, self.length, self.scaling))
+        return len(steps) == 1 and not extended._mismatch(Record.of(config, self.length, self.scaling))
 
-    def _misfit(self, model: "Record") -> str | None:
+    def _mismatch(self, model: "Record") -> str | None:
         if self.model_type != model.model_type:
             return f"model type {self.model_type[:60]!r}, not {model.model_type!r}"
         if self.trained_length != model.trained_length:
@@ -169,15 +169,15 @@ def _same_rope(first: Rope | None, second: Rope | None) -> bool:
 
 
 def _parse(content: Mapping[str, Any]) -> Record:
-    version, length, scaling, model = _exactly(content, "version", "length", "scaling", "model")
+    version, length, scaling, model = _exact_keys(content, "version", "length", "scaling", "model")
     integer("version", version)
-    model_type, trained, ropes, indices = _exactly(model, "model_type", "trained_length", "ropes", "rope_of_layer")
+    model_type, trained, ropes, indices = _exact_keys(model, "model_type", "trained_length", "ropes", "rope_of_layer")
     ropes = _decode(ropes)
     layers = tuple(ropes[i] for i in each("rope_of_layer", indices, lambda name, i: integer(name, i, minimum=0)))
     return Record(length, _decode(scaling), model_type, trained, layers)
 
 
-def _exactly(content: Any, *keys: str) -> list[Any]:
+def _exact_keys(content: Any, *keys: str) -> list[Any]:
     """The values of `keys`. Any other key is refused, since it might change what the rest means."""
     if not isinstance(content, dict):
         raise TypeError(f"expected an object with the keys {', '.join(keys)}, got {type(content).__name__}")
@@ -201,7 +201,7 @@ def _decode(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     kind, classes = ("registered", schemes.registered) if "registered" in value else ("class", _CLASSES)
-    name, arguments = _exactly(value, kind, "fields")
+    name, arguments = _exact_keys(value, kind, "fields")
     if name not in classes:
         if kind == "class":
             raise RopeError(f"the class {name!r} is unknown")
@@ -210,5 +210,5 @@ def _decode(value: Any) -> Any:
         )
     # A built-in class was written with every field. A user's own may have gained some since.
     if kind == "class":
-        _exactly(arguments, *(field.name for field in fields(classes[name]) if field.init))
+        _exact_keys(arguments, *(field.name for field in fields(classes[name]) if field.init))
     return classes[name](**{key: _decode(item) for key, item in dict(arguments).items()})

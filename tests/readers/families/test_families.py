@@ -30,7 +30,7 @@ same_release = pytest.mark.skipif(
 def assert_reproduced(config):
     family = FAMILIES[config["model_type"].lower()]
     observed = observe(config, axes=2 if family.axes == "alternating" else 0)
-    assert agrees(rw.load_layers(config), observed, latent=family.place == "latent")
+    assert agrees(rw.load_layers(config), observed, latent=family.rotary_slice == "latent")
     return observed
 
 
@@ -49,7 +49,7 @@ def test_scores_match_the_models_attention(model_type):
 
 @same_release
 @pytest.mark.parametrize(
-    "model_type", [name for name in RUNNABLE if FAMILIES[name.lower()].place == "latent"] + ["ministral3"]
+    "model_type", [name for name in RUNNABLE if FAMILIES[name.lower()].rotary_slice == "latent"] + ["ministral3"]
 )
 def test_softmax_factor_matches_the_models_attention(model_type):
     yarn = {key: value for key, value in YARN.items() if "llama_4" not in key or "istral" in model_type}

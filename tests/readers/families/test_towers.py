@@ -203,7 +203,7 @@ def test_defaults_are_those_of_the_code(name):
     assert rw.load_layers(full) == rw.load_layers(bare)
 
 
-@pytest.mark.parametrize(("holder", "name"), [(held, name) for name in TOWERS for held in TOWERS[name].held_by])
+@pytest.mark.parametrize(("holder", "name"), [(held, name) for name in TOWERS for held in TOWERS[name].parent_types])
 def test_a_tower_is_found_by_its_part_and_never_read_as_text(holder, name):
     whole = transformers.AutoConfig.for_model(holder).to_dict()
     vision = whole.get("thinker_config", whole)["vision_config"]

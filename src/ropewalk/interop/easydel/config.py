@@ -10,7 +10,7 @@ from ropewalk.axes import mrope
 from ropewalk.errors import RopeError, each, integer, positive
 from ropewalk.readers import load
 from ropewalk.readers.config import schemes
-from ropewalk.readers.keys import given, mapping, renamed, show, switch, whole
+from ropewalk.readers.keys import boolean, file_entries, mapping, renamed, show, whole_number
 from ropewalk.rope import Pairing, Rope
 from ropewalk.scaling import DynamicNTK, Linear, LongRoPE, Proportional, YaRN
 
@@ -54,7 +54,7 @@ class RopeConfig(SimpleNamespace):
         """Set the keys of a dict or of another config, then `keys`. A `rope_scaling` among them is opened up."""
         values = _as_dict(config_dict) | keys
         for source in (_as_dict(values.pop("rope_scaling", None)), values):
-            usual = {name: entry.value for name, entry in renamed(given(source, ""), schemes.ALIASES).items()}
+            usual = {name: entry.value for name, entry in renamed(file_entries(source, ""), schemes.ALIASES).items()}
             spellings = {key for keys in schemes.ALIASES.values() for key in keys}
             kept = {k: v for k, v in source.items() if k not in spellings and (v is not None or k not in usual)}
             vars(self).update(deepcopy(usual | kept))
@@ -139,8 +139,8 @@ def read_axes(rope_scaling: RopeScaling, pairs: int) -> tuple[int, ...] | None:
     sections, interleaved = config.mrope_section, config.mrope_interleaved
     if sections is None and str(config.rope_type).strip().lower() != "mrope":
         return None
-    interleaved = sections is None if interleaved is None else switch("mrope_interleaved", interleaved)
-    sections = DEFAULT_SECTIONS if sections is None else each("mrope_section", sections, whole)
+    interleaved = sections is None if interleaved is None else boolean("mrope_interleaved", interleaved)
+    sections = DEFAULT_SECTIONS if sections is None else each("mrope_section", sections, whole_number)
     total = sum(sections)
     if any(size * pairs % total for size in sections):
         raise RopeError(f"mrope_section {show(list(sections))} must add up to the {pairs} rotated pairs")

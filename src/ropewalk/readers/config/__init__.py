@@ -26,12 +26,12 @@ def read_config(
     part: str | None = None,
 ) -> Reading:  # fmt: skip
     """The RoPE of the text model in `config`, or of its `part`. `compare` adds where transformers differs."""
-    model = find_model(config, True, part)
+    model = find_model(config, part, allow_unknown=True)
     if model.known or "pairing" in overrides:
-        return _explained(model, overrides, compare)
+        return _read_and_audit(model, overrides, compare)
     # A pairing is advised only if nothing else is in doubt.
     try:
-        reading = _explained(model, {**overrides, "pairing": "half"}, compare=False)
+        reading = _read_and_audit(model, {**overrides, "pairing": "half"}, compare=False)
     except RopeError as error:
         besides = " and pairing=" if isinstance(error, MissingValue) else ""
         raise RopeError(f"{unknown_type(model)}, and {error}{besides}") from None
@@ -40,7 +40,7 @@ def read_config(
     raise RopeError(f"{unknown_type(model)}, and {PAIRING_ADVICE}")
 
 
-def _explained(model: Model, overrides: Mapping[str, Any], compare: bool) -> Reading:
+def _read_and_audit(model: Model, overrides: Mapping[str, Any], compare: bool) -> Reading:
     evidence = Evidence()
     try:
         reading = read_model(model, overrides, evidence)
@@ -52,9 +52,9 @@ def _explained(model: Model, overrides: Mapping[str, Any], compare: bool) -> Rea
 
     layers = reading.layers
 
-    def reads_otherwise(other: Model) -> bool:
+    def ropes_differ(other: Model) -> bool:
         try:
-            for group in _settings(other, overrides, Evidence(lists=evidence.lists)):
+            for group in _layer_groups(other, overrides, Evidence(lists=evidence.lists)):
                 ropes = {id(rope): rope for rope in map(layers.__getitem__, group.layers)}
                 if any(rope != group.rope for rope in ropes.values()):
                     return True
@@ -62,10 +62,10 @@ def _explained(model: Model, overrides: Mapping[str, Any], compare: bool) -> Rea
             return True
         return False
 
-    inert = Audit(model, reading, evidence, overrides, reads_otherwise).inert_keys()
+    inert = Audit(model, reading, evidence, overrides, ropes_differ).inert_keys()
     _require_base(model, overrides, evidence)
-    notes = [*model.notes, *model.family.notes, *evidence.notes, *_remarks(model)]
-    departures = differences(model, reading, evidence, reads_otherwise) if compare and model.family.native else ()
+    notes = [*model.notes, *model.family.notes, *evidence.notes, *_family_notes(model)]
+    departures = differences(model, reading, evidence, ropes_differ) if compare and model.family.in_transformers else ()
     return replace(
         reading,
         notes=tuple(dict.fromkeys(notes))[:_MAX_NOTES],
@@ -85,13 +85,13 @@ def read_model(model: Model, overrides: Mapping[str, Any], evidence: Evidence) -
     """The groups of `model`'s layers. Notes go to `evidence`."""
     count = count_layers(model, model.keys(evidence))
     merged: dict[Any, tuple[Group, list[int]]] = {}
-    for group in _settings(model, overrides, evidence):
+    for group in _layer_groups(model, overrides, evidence):
         merged.setdefault((group.rope, group.kind), (group, []))[1].extend(group.layers)
     groups = tuple(replace(group, layers=tuple(sorted(numbers))) for group, numbers in merged.values())
     return Reading(model.model_type, groups, counted=count is not None)
 
 
-def _settings(model: Model, overrides: Mapping[str, Any], evidence: Evidence) -> Iterator[Group]:
+def _layer_groups(model: Model, overrides: Mapping[str, Any], evidence: Evidence) -> Iterator[Group]:
     """A group for each set of layers that have the same keys, read when it is asked for."""
     keys = model.keys(evidence)
     alike: dict[Any, tuple[Layer, list[int]]] = {}
@@ -105,17 +105,17 @@ def _settings(model: Model, overrides: Mapping[str, Any], evidence: Evidence) ->
 
 
 def _signature(layer: Layer) -> tuple[Any, ...]:
-    return layer.kind, layer.still, *((key, _identity(entry)) for key, entry in layer.own.items())
+    return layer.kind, layer.why_nope, *((key, _identity(entry)) for key, entry in layer.own.items())
 
 
 def _identity(entry: Entry) -> Any:
     return (type(entry.value), entry.value) if isinstance(entry.value, int | float) else id(entry.value)
 
 
-def _remarks(model: Model) -> Iterator[str]:
+def _family_notes(model: Model) -> Iterator[str]:
     if not model.known:
         yield "the family is unknown, so the usual conventions are assumed: confirm them with rw.check"
-    if model.family.place == "latent":
+    if model.family.rotary_slice == "latent":
         yield "latent attention: the Rope covers only the rotated channels, which are the last of each head"
     if model.family.axis_names:
         yield f"the position axes are: {model.family.axis_names}"

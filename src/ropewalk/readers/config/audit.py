@@ -1,4 +1,4 @@
-"""The rule for a config's keys: one that may bear on positions is used, known to be inert, or refused by name."""
+"""No config key is silently dropped: one that may affect positions is used, known to be inert, or refused."""
 
 import itertools
 import re
@@ -8,18 +8,18 @@ from functools import cached_property
 from typing import Any
 
 from ropewalk.errors import RopeError
-from ropewalk.readers.config.layers import LAYER_KEYS, LISTS
+from ropewalk.readers.config.layers import LAYER_KEYS, PER_LAYER_KEYS
 from ropewalk.readers.config.model import ALIASES, Model
-from ropewalk.readers.config.scopes import DICTS, KIND_KEYS
+from ropewalk.readers.config.scopes import KIND_KEYS, ROPE_DICT_KEYS
 from ropewalk.readers.keys import Evidence, show
 from ropewalk.readers.reading import Reading
-from ropewalk.readers.vocabulary import Topic, affirms_rope, is_switch, spelling, topic, why_inert
+from ropewalk.readers.vocabulary import Topic, affirms_rope, is_switch, snake_case, topic, why_inert
 from ropewalk.rope import Rope
 
 MAX_KEYS = 20_000
 """At all depths of the model that is read. Other parts and quantisation settings do not count."""
 
-_ELSEWHERE = re.compile(
+_OTHER_PARTS = re.compile(
     r"(?:^|_)(?:vision|visual|vit|image|img|video|audio|speech|talker|code2wav|token2wav|encoder|projector|resampler"
     r"|perceiver|vq|codec|multimodal|quantization|quant|compression|id2label|label2id|auto_map|task_specific_params"
     r"|generation)(?:_|$)"
@@ -30,9 +30,10 @@ _HEAD_SIZES = ("head_size", "d_head", "dim_head", "d_kv", "size_per_head", "qk_h
 _PATCHES = ("spatial_patch_size", "temporal_patch_size", "spatial_merge_size")
 _RECURRENT = ("mamba_", "ssm_", "linear_conv_", "kda_")
 _BY_KIND = frozenset(key for keys in KIND_KEYS.values() for names in keys.values() for key in names)
-_RANKED = frozenset({*LAYER_KEYS, *DICTS, *LISTS, *(key for keys in ALIASES.values() for key in keys)}) - {
-    "rope_ratio", "rope_interleave", "qk_rope_head_dim", "rotary_dim"
-}  # fmt: skip
+_OVERRIDABLE = frozenset(
+    {*LAYER_KEYS, *ROPE_DICT_KEYS, *PER_LAYER_KEYS, *(key for keys in ALIASES.values() for key in keys)}
+    - {"rope_ratio", "rope_interleave", "qk_rope_head_dim", "rotary_dim"}
+)
 """Keys with a place in the order of precedence: one that was not consulted has lost to another."""
 
 
@@ -44,7 +45,8 @@ class Audit:
     reading: Reading
     evidence: Evidence
     overrides: Mapping[str, Any]
-    reads_otherwise: Callable[[Model], bool]
+    ropes_differ: Callable[[Model], bool]
+    """Whether a variant of the model has other ropes than `reading`."""
 
     def inert_keys(self) -> dict[str, str]:
         """Why each of them has no effect, by its path. Raises `RopeError` for one of which that is not known."""
@@ -52,13 +54,13 @@ class Audit:
         unknown: list[tuple[str, Any, Topic | str]] = []
         counter = itertools.count()
         for path, config in (*model.wrappers, (model.path, model.config)):
-            for key, value in _leaves(config, model.path.removeprefix(path).partition(".")[0], counter):
+            for key, value in _leaf_values(config, model.path.removeprefix(path).partition(".")[0], counter):
                 about = self._topic(key)
                 if path != model.path and _concerns_wrapper(config, key):
                     continue
                 if about is None or path + key in self.evidence.seen:
                     continue
-                if path != model.path and (key in _RANKED or value == model.config.get(key)):
+                if path != model.path and (key in _OVERRIDABLE or value == model.config.get(key)):
                     reason = self._outside(path, key, value)
                 else:
                     reason = self._why_inert(key, value, about)
@@ -72,7 +74,7 @@ class Audit:
 
     @cached_property
     def ropes(self) -> list[Rope]:
-        """Those of the groups that rotate."""
+        """The rope of each group that rotates."""
         return [group.rope for group in self.reading.groups if group.rope]
 
     def _topic(self, key: str) -> Topic | str | None:
@@ -82,16 +84,16 @@ class Audit:
             return "other"  # a stack that takes patches among its tokens has axes that only its code knows
         if not self.model.known and key.startswith(_RECURRENT) and all(g.attends for g in self.reading.groups):
             return "attending"  # some layers are recurrent, and no list says which
-        return topic(spelling(key)) or (topic(spelling(key.rpartition(".")[2])) if "." in key else None)
+        return topic(snake_case(key)) or (topic(snake_case(key.rpartition(".")[2])) if "." in key else None)
 
     def _outside(self, path: str, key: str, value: Any) -> str | None:
         """For a key of the text model that stands in a config around it. Many files repeat them there."""
         reason = f"the text model is described by {self.model.path[:-1]}"
-        if self.model.config.get(key) is not None and (key not in DICTS or value == self.model.config[key]):
+        if self.model.config.get(key) is not None and (key not in ROPE_DICT_KEYS or value == self.model.config[key]):
             return reason
-        if (key in DICTS and any(rope.scaling for rope in self.ropes)) or not value:
+        if (key in ROPE_DICT_KEYS and any(rope.scaling for rope in self.ropes)) or not value:
             return reason
-        if self.reads_otherwise(replace(self.model, config={**self.model.config, key: value})):
+        if self.ropes_differ(replace(self.model, config={**self.model.config, key: value})):
             raise RopeError(
                 f"{path}{key} = {show(value)} disagrees with {self.model.path[:-1]}, which describes the text model: "
                 "move it there, or remove it"
@@ -99,7 +101,7 @@ class Audit:
         return reason
 
     def _why_inert(self, key: str, value: Any, about: str) -> str | None:
-        family, name = self.model.family, spelling(key)
+        family, name = self.model.family, snake_case(key)
         stated = family.inert.get(key) or (
             isinstance(value, str | float | int) and family.inert.get(f"{key}={show(value)}")
         )
@@ -108,7 +110,7 @@ class Audit:
         if about in self.overrides:
             return f"{about}= takes its place"
         own = re.sub(r"^per_layer_config\.\d+\.(?!rope_scaling)", "", key)
-        if own in (_RANKED if own == key else {*LAYER_KEYS, "rope_parameters"}) or own in self.model.own_spellings:
+        if own in (_OVERRIDABLE if own == key else {*LAYER_KEYS, "rope_parameters"}) or own in self.model.own_spellings:
             return "no layer depends on it"
         if key in _BY_KIND and any(group.kind for group in self.reading.groups):
             return "no layer is of that kind, or another key decides"
@@ -141,10 +143,12 @@ class Audit:
 
 def _concerns_wrapper(config: Mapping[str, Any], key: str) -> bool:
     """A wrapper's scale_factor shrinks images, and a few have a RoPE dict of their own, for their other inputs."""
-    return key == "scale_factor" or (key in DICTS and config.get("model_type") in ("fuyu", "molmo3", "musicflamingo"))
+    return key == "scale_factor" or (
+        key in ROPE_DICT_KEYS and config.get("model_type") in ("fuyu", "molmo3", "musicflamingo")
+    )
 
 
-def _leaves(config: Mapping[str, Any], text_key: str, counter: Iterator[int]) -> Iterator[tuple[str, Any]]:
+def _leaf_values(config: Mapping[str, Any], text_key: str, counter: Iterator[int]) -> Iterator[tuple[str, Any]]:
     """Every value that is set, by its path. The RoPE dicts count as one value, as their reader checks their keys."""
     pending = [("", config)]
     while pending:
@@ -155,9 +159,9 @@ def _leaves(config: Mapping[str, Any], text_key: str, counter: Iterator[int]) ->
             if value is None or (not path and key == text_key):
                 continue
             children = _children(f"{path}{key}", value)
-            if not children or key == "rope_parameters" or (key in DICTS and not path):
+            if not children or key == "rope_parameters" or (key in ROPE_DICT_KEYS and not path):
                 yield f"{path}{key}", value
-            elif not _ELSEWHERE.search(spelling(str(key))):
+            elif not _OTHER_PARTS.search(snake_case(str(key))):
                 pending += [child for child in children if key == "attn_config" or not child[1].get("model_type")]
 
 
@@ -188,7 +192,7 @@ def _agrees(rope: Rope, name: str, value: Any, about: str) -> bool:
 
 def _is_off(name: str, value: Any, about: str) -> bool:
     if about == "pairing" or is_switch(name) or name.startswith("apply_"):
-        return False  # there, false is a statement
+        return False  # these change the model when false
     if name == "qk_rope_head_dim" or about == "encoding":
         return value is False or (isinstance(value, int | float) and value == 0)
     return value is False or (about != "other" and _empty(value))

@@ -6,7 +6,7 @@ from typing import Any
 from ropewalk.axes import axial
 from ropewalk.errors import RopeError
 from ropewalk.readers.families import Family
-from ropewalk.readers.keys import Keys, list_of, whole
+from ropewalk.readers.keys import Keys, list_of, whole_number
 from ropewalk.readers.reading import Origin
 from ropewalk.scaling import Linear, PerAxis
 
@@ -14,7 +14,7 @@ from ropewalk.scaling import Linear, PerAxis
 def axial_arguments(family: Family, keys: Keys, width: int, base: float) -> dict[str, Any]:
     """The `axes` of `width` rotated channels, and the `scaling` that makes their ladders the model's."""
     if family.axial == "listed":
-        widths = keys.require("axes_dims", list_of(whole), "which says how the axes share a head", "axes")
+        widths = keys.require("axes_dims", list_of(whole_number), "which says how the axes share a head", "axes")
         if sum(widths) != width:
             source = keys.evidence.origins["axes"].source
             raise RopeError(f"the axes' widths {list(widths)[:16]} ({source}) must add up to the {width} channels")

@@ -5,26 +5,28 @@ from typing import Any
 
 from ropewalk.errors import RopeError, finite, positive
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.keys import Evidence, Keys, switch, whole
+from ropewalk.readers.keys import Evidence, Keys, boolean, whole_number
 from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
 from ropewalk.scaling import DynamicNTK, Llama3, Scaling, YaRN
 
 
 def _nomic(model: Model, keys: Keys) -> Scaling | None:
     factor = keys.get("rotary_scaling_factor", positive, "factor")
-    trained = keys.get("max_trained_positions", whole, "original_length") if factor else None
+    trained = keys.get("max_trained_positions", whole_number, "original_length") if factor else None
     return DynamicNTK(factor, trained or 2048) if factor else None
 
 
 def _qwen(model: Model, keys: Keys) -> Scaling | None:
-    if not keys.get("use_dynamic_ntk", switch, "scheme"):
+    if not keys.get("use_dynamic_ntk", boolean, "scheme"):
         return None
-    return DynamicNTK(2, keys.require(MAXIMUM, whole, "where dynamic scaling starts", "original_length"), stepped=True)
+    return DynamicNTK(
+        2, keys.require(MAXIMUM, whole_number, "where dynamic scaling starts", "original_length"), stepped=True
+    )
 
 
 def _meta(model: Model, keys: Keys) -> Scaling | None:
     """The numbers are in Meta's code, which has other ones for Llama 4."""
-    if not keys.get("use_scaled_rope", switch, "scheme"):
+    if not keys.get("use_scaled_rope", boolean, "scheme"):
         return None
     fourth = any(key in model.entries for key in ("moe_args", "nope_layer_interval", "attention_chunk_size"))
     factor = keys.get("rope_scaling_factor", positive, "factor")
@@ -39,12 +41,12 @@ def _mistral(model: Model, keys: Keys) -> Scaling | None:
     if not yarn.scopes[0]:
         return None
     factor = yarn.require("factor", positive, "which yarn needs")
-    length = yarn.require(ORIGINAL, whole, "which yarn needs", "original_length")
+    length = yarn.require(ORIGINAL, whole_number, "which yarn needs", "original_length")
     betas = yarn.get("beta", positive, "beta_fast") or 32, yarn.get("alpha", positive, "beta_slow") or 1
-    if yarn.get("apply_scale", switch) is False:
+    if yarn.get("apply_scale", boolean) is False:
         return YaRN(factor, length, *betas, amplitude=1)
     # Under latent attention the gain moves to the softmax scale, as in DeepSeek's models.
-    return YaRN(factor, length, *betas, mscale_all_dim=float(model.family.softmax))
+    return YaRN(factor, length, *betas, mscale_all_dim=float(model.family.scales_softmax))
 
 
 _SCHEMES: dict[str, Callable[[Model, Keys], Scaling | None]] = {
@@ -63,10 +65,10 @@ def own_scheme(model: Model, evidence: Evidence) -> Scaling | None:
 def own_query_scaling(model: Model, evidence: Evidence) -> tuple[Any, int] | None:
     """`Rope.query_scaling` as the first Qwen and Mistral's files state it."""
     keys = model.keys(evidence)
-    if model.family.dialect == "qwen" and keys.get("use_logn_attn", switch):
-        return "logn", keys.require(MAXIMUM, whole, "where the log-n scale starts")
+    if model.family.dialect == "qwen" and keys.get("use_logn_attn", boolean):
+        return "logn", keys.require(MAXIMUM, whole_number, "where the log-n scale starts")
     if not (scope := model.inside("llama_4_scaling")):
         return None
     if not {"beta", ORIGINAL} <= scope.keys():
         raise RopeError(f"{model.path}llama_4_scaling needs both beta and {ORIGINAL}")
-    return evidence.take(scope["beta"], finite, "query_scaling"), evidence.take(scope[ORIGINAL], whole)
+    return evidence.take(scope["beta"], finite, "query_scaling"), evidence.take(scope[ORIGINAL], whole_number)

@@ -1,11 +1,11 @@
-"""Where transformers would rotate otherwise than a config is read here."""
+"""Where transformers reads a config differently from ropewalk."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.config.scopes import DICTS
+from ropewalk.readers.config.scopes import ROPE_DICT_KEYS
 from ropewalk.readers.keys import Evidence, show
 from ropewalk.readers.reading import Reading
 from ropewalk.rope_parameters import ORIGINAL
@@ -17,7 +17,7 @@ OPTIONAL_KEYS = frozenset(
     | {"local_rope_theta", "global_rope_theta", "swa_rope_theta", "layer_rope_theta", "no_rope_layers"}
     | {"no_rope_layer_interval", "use_rope_layers", "hybrid_layer_pattern", "attn_type_list", "rope_parameters"}
 )
-"""Outer keys that are believed wherever they stand, but that transformers obeys only in some families."""
+"""Outer keys that ropewalk always applies, but that transformers obeys only in some families."""
 
 OPTIONAL_INNER_KEYS = frozenset(
     {"partial_rotary_factor", "alpha", "llama_4_scaling_beta", "mrope_section", "mrope_interleaved", "short_mscale"}
@@ -29,28 +29,28 @@ _TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proport
 
 
 def differences(
-    model: Model, reading: Reading, evidence: Evidence, reads_otherwise: Callable[[Model], bool]
+    model: Model, reading: Reading, evidence: Evidence, ropes_differ: Callable[[Model], bool]
 ) -> Iterator[str]:
-    """One line for each. `reads_otherwise` says whether a variant of the model has other ropes than `reading`."""
+    """One line for each. `ropes_differ` says whether a variant of the model has other ropes than `reading`."""
     family = model.family
-    obeyed = set(family.reads)
+    obeyed = set(family.obeyed_keys)
     if any(group.rope and isinstance(group.rope.scaling, Proportional) for group in reading.groups):
         obeyed.add("partial_rotary_factor")
     parameters = model.config.get("rope_parameters")
     if isinstance(parameters, Mapping) and any(isinstance(value, Mapping) for value in parameters.values()):
-        obeyed.add("rope_parameters")  # `reads` speaks of a flat one
-    if "rope_theta" in family.parameters and not evidence.used & set(DICTS):
+        obeyed.add("rope_parameters")  # `obeyed_keys` speaks of a flat one
+    if "rope_theta" in family.parameters and not evidence.used & set(ROPE_DICT_KEYS):
         obeyed.discard("rope_theta")  # the default dict brings its own
     for key in sorted(evidence.used & (OPTIONAL_KEYS | OPTIONAL_INNER_KEYS) - obeyed):
-        if reads_otherwise(_without(model, key)):
+        if ropes_differ(_without(model, key)):
             yield f"transformers does not follow {key} in {family.name} models, but it is applied here"
     for key in sorted(evidence.used & {"rotary_scaling_factor", "rotary_emb_interleaved"}):
         if model.config[key]:
             yield f"transformers does not follow {key} in {family.name} models, but it is applied here"
-    if model.code in (family.code or {}):
-        yield f"transformers runs its own code in place of {model.code}, unless remote code is trusted"
+    if model.remote_module in (family.remote_code or {}):
+        yield f"transformers runs its own code in place of {model.remote_module}, unless remote code is trusted"
     yield from (text for key, text in family.differences.items() if key in evidence.used)
-    for spelled in sorted(evidence.types - {*_TYPES, *family.types, *(["mrope"] if family.axes else [])}):
+    for spelled in sorted(evidence.types - {*_TYPES, *family.rope_type_aliases, *(["mrope"] if family.axes else [])}):
         yield f"transformers does not know the rope_type {show(spelled)} in {family.name} models"
     yield from _misplaced(model, reading, evidence)
 
@@ -61,18 +61,18 @@ def _without(model: Model, key: str) -> Model:
 
     config = {name: value for name, value in model.config.items() if name != key}
     if key in OPTIONAL_INNER_KEYS:
-        config |= {name: strip(config[name]) for name in DICTS if isinstance(config.get(name), Mapping)}
+        config |= {name: strip(config[name]) for name in ROPE_DICT_KEYS if isinstance(config.get(name), Mapping)}
     return replace(model, config=config)
 
 
 def _misplaced(model: Model, reading: Reading, evidence: Evidence) -> Iterator[str]:
     """Keys that transformers knows, but does not look for where they stand."""
     family = model.family
-    replaced = set(DICTS) <= evidence.used and not family.kind_defaults
+    replaced = set(ROPE_DICT_KEYS) <= evidence.used and not family.kind_defaults
     for group in reading.groups:
         scaling = group.rope and group.rope.scaling
         for name, (value, source) in group.origins.items():
-            inner = source.removeprefix(model.path).startswith(DICTS)
+            inner = source.removeprefix(model.path).startswith(ROPE_DICT_KEYS)
             if replaced and source.startswith(f"{model.path}rope_parameters."):
                 yield f"transformers drops rope_parameters beside rope_scaling, and so loses {source} = {show(value)}"
             if name == "original_length" and inner and family.defaults.get(ORIGINAL, value) != value:

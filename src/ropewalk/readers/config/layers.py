@@ -10,16 +10,16 @@ from ropewalk.readers.keys import (
     Entry,
     Keys,
     Scope,
-    given,
-    index,
+    boolean,
+    file_entries,
     list_of,
-    listing,
+    lowercase,
     mapping,
     nearest,
+    non_negative_int,
+    sequence,
     show,
-    switch,
-    whole,
-    word,
+    whole_number,
 )
 from ropewalk.readers.reading import MAX_LAYERS, Origin
 from ropewalk.readers.vocabulary import affirming_key
@@ -51,7 +51,9 @@ _PER_LAYER = {
     "partial_rotary_factors": "partial_rotary_factor",
 }
 
-LISTS = frozenset({*_PER_LAYER, "no_rope_layers", "use_rope_layers", "no_rope_layer_interval", "yarn_only_types"})
+PER_LAYER_KEYS = frozenset(
+    {*_PER_LAYER, "no_rope_layers", "use_rope_layers", "no_rope_layer_interval", "yarn_only_types"}
+)
 """The keys that set layers apart in every family."""
 
 
@@ -59,8 +61,8 @@ class Layer(NamedTuple):
     """What sets one layer apart."""
 
     kind: str
-    still: str | None
-    """Why it does not rotate, or None if it does."""
+    why_nope: str | None
+    """Why it has no rotation (NoPE), or None if it rotates."""
     own: Scope
     """The keys that hold for it alone."""
 
@@ -70,11 +72,11 @@ def count_layers(model: Model, keys: Keys) -> int | None:
     listed = [model.entries[key] for key in _ONE_PER_LAYER if key in model.entries]
     if listed and not keys.in_file("num_hidden_layers"):
         entry = listed[0]
-        count: int | None = len(entry.value if isinstance(entry.value, str) else entry.checked(listing)) or None
-    elif model.family.blocks:
-        count = sum(keys.get(key, index) or 0 for key in model.family.blocks) or None
+        count: int | None = len(entry.value if isinstance(entry.value, str) else entry.checked(sequence)) or None
+    elif model.family.layer_count_keys:
+        count = sum(keys.get(key, non_negative_int) or 0 for key in model.family.layer_count_keys) or None
     else:
-        count = keys.get("num_hidden_layers", whole)
+        count = keys.get("num_hidden_layers", whole_number)
         if count and keys.entries("num_hidden_layers")[0].key == "num_layers":
             count *= model.family.sublayers
     if count is not None and count > MAX_LAYERS:
@@ -84,9 +86,9 @@ def count_layers(model: Model, keys: Keys) -> int | None:
 
 def find_layers(model: Model, keys: Keys, count: int) -> list[Layer]:
     """Each of the model's `count` layers."""
-    kinds = [kind for kind in _kinds(model, keys, count) if kind != model.family.filler]
+    kinds = [kind for kind in _kinds(model, keys, count) if kind != model.family.padding_layer_type]
     if not kinds:
-        raise RopeError(f"layer_types has nothing but {model.family.filler!r} entries")
+        raise RopeError(f"layer_types has nothing but {model.family.padding_layer_type!r} entries")
     if not model.known and len({kind for kind in kinds if kind not in NOT_ATTENTION}) > 1:
         dicts = (model.config.get(key) for key in ("rope_scaling", "rope_parameters"))
         if not any(isinstance(values, Mapping) and kinds[0] in values for values in dicts):
@@ -95,13 +97,13 @@ def find_layers(model: Model, keys: Keys, count: int) -> list[Layer]:
                 "are scaled: load a copy of the config with rope_parameters for each kind, and null where none applies"
             )
     own = _own_keys(model, keys, len(kinds))
-    return list(map(Layer, kinds, _reasons(model, keys, kinds, own), own))
+    return list(map(Layer, kinds, _nope_reasons(model, keys, kinds, own), own))
 
 
 def _per_layer(keys: Keys, name: str, count: int) -> list[Entry]:
     """The first `count` items of a list. Some go on, for the layers of a multi-token prediction head."""
     entry = next(iter(keys.entries(name)), None)
-    if entry is None or not (values := keys.evidence.take(entry, listing)):
+    if entry is None or not (values := keys.evidence.take(entry, sequence)):
         return []
     if len(values) < count:
         raise RopeError(f"{entry.source} has {len(values)} entries for {count} layers: give one per layer")
@@ -109,7 +111,7 @@ def _per_layer(keys: Keys, name: str, count: int) -> list[Entry]:
 
 
 def _kind(name: str, value: Any) -> str:
-    return _OLD_KINDS.get(kind := word(name, value), kind)
+    return _OLD_KINDS.get(kind := lowercase(name, value), kind)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -126,12 +128,12 @@ def _kinds(model: Model, keys: Keys, count: int) -> list[str]:
     if form == "flags" and (flags := _per_layer(keys, rule["key"], count)):
         return [rule["on" if entry.value not in (None, False) and entry.checked(_flag) else "off"] for entry in flags]
     if form == "indices" and keys.entries(rule["key"]):
-        chosen = set(keys.get(rule["key"], list_of(index)) or ())
+        chosen = set(keys.get(rule["key"], list_of(non_negative_int)) or ())
         return [rule["on" if layer in chosen else "off"] for layer in range(count)]
     if form == "names" and (names := keys.get(rule["key"], list_of(_kind))):
         return _repeat(names, count)
     if family.dense_prefix:
-        dense = min(keys.get("first_k_dense_replace", index) or 0, count)
+        dense = min(keys.get("first_k_dense_replace", non_negative_int) or 0, count)
         prefix = {**family.pattern, "period": "prefix_dense_sliding_window_pattern"}
         return follow_pattern(prefix, keys, dense) + follow_pattern(family.pattern, keys, count - dense)
     if family.pattern:
@@ -161,7 +163,7 @@ def follow_pattern(pattern: Mapping[str, Any], keys: Keys, count: int) -> list[s
 
 def _period(name: str, value: Any) -> int | str:
     """A cycle's length, or its layers spelled as local and global, "LLLG"."""
-    return value if isinstance(value, str) and value and set(value) <= {"L", "G"} else whole(name, value)
+    return value if isinstance(value, str) and value and set(value) <= {"L", "G"} else whole_number(name, value)
 
 
 def _own_keys(model: Model, keys: Keys, count: int) -> list[Scope]:
@@ -175,19 +177,21 @@ def _own_keys(model: Model, keys: Keys, count: int) -> list[Scope]:
             if not (str(number).isdecimal() and len(str(number)) < 9):
                 raise RopeError(f"{entry.source} is keyed by layer number, but has the key {show(number)}")
             if int(number) < count and values is not None:
-                scope = given(Entry(values, entry.source).checked(mapping), f"{entry.source}.{number}.")
+                scope = file_entries(Entry(values, entry.source).checked(mapping), f"{entry.source}.{number}.")
                 own[int(number)] |= {key: scope[key] for key in scope if key in {*LAYER_KEYS, "rope_parameters"}}
     return own
 
 
 def _switched_off(model: Model, keys: Keys) -> str | None:
     family = model.family
-    if "*" in family.still:
+    if "*" in family.nope_layer_types:
         if key := affirming_key(model.config):
             raise RopeError(f"{show(key)} says that this model uses RoPE, but {family.name} attention never rotates")
         return f"{family.name} attention never rotates, whatever the config's keys say"
     for key, wanted in family.rotates_if.items():
-        check: Check[Any] = switch if isinstance(wanted, bool) else whole if isinstance(wanted, int) else word
+        check: Check[Any] = (
+            boolean if isinstance(wanted, bool) else whole_number if isinstance(wanted, int) else lowercase
+        )
         if (found := keys.get(key, check)) != wanted:
             return f"{key} is {show(found)}"
     if family.null_base_is_off:
@@ -198,41 +202,41 @@ def _switched_off(model: Model, keys: Keys) -> str | None:
     return None
 
 
-def _reasons(model: Model, keys: Keys, kinds: Sequence[str], own: Sequence[Scope]) -> list[str | None]:
+def _nope_reasons(model: Model, keys: Keys, kinds: Sequence[str], own: Sequence[Scope]) -> list[str | None]:
     """Why each layer does not rotate."""
     family, count = model.family, len(kinds)
     if off := _switched_off(model, keys):
         return [off] * count
-    still = () if model.config.get(family.still_needs or "", True) is None else family.still
+    nope = () if model.config.get(family.nope_requires or "", True) is None else family.nope_layer_types
     # Despite its name, no_rope_layers has 1 for a layer that rotates.
     flags = _per_layer(keys, "no_rope_layers", count) or _per_layer(keys, "use_rope_layers", count)
     if not model.known and model.config.get("no_rope_layers") == []:
         raise RopeError("no_rope_layers is empty, which leaves it to the model's code: list 1 or 0 for each layer")
-    interval = None if flags else keys.get("no_rope_layer_interval", whole)
-    usual = follow_pattern(family.pattern, keys, count) if family.still_by_pattern else kinds
+    interval = None if flags else keys.get("no_rope_layer_interval", whole_number)
+    usual = follow_pattern(family.pattern, keys, count) if family.nope_by_pattern else kinds
     forced = _forced_layers(keys, count) if family.dense_prefix else set()
 
     def reason(layer: int, kind: str) -> str | None:
         base = own[layer].get("rope_theta")
         if kind in NOT_ATTENTION:
             return "no self-attention"
-        if flags and not flags[layer].checked(switch):
+        if flags and not flags[layer].checked(boolean):
             return f"{flags[layer].source} has 0"
         if interval and (layer + 1) % interval == 0:
             return f"no_rope_layer_interval is {interval} ({keys.evidence.origins['no_rope_layer_interval'].source})"
         if base is not None:
             return None if base.value != 0 or base.key != "layer_rope_theta" else f"{base.source} has 0"
-        if (still or family.kind_defaults) and not family.labels and kind not in ATTENTION:
+        if (nope or family.kind_defaults) and not family.labels and kind not in ATTENTION:
             raise RopeError(f"unknown layer type {show(kind)}: the nearest known one is {nearest(kind, ATTENTION)!r}")
-        return f"{family.name} does not rotate in {kind}" if usual[layer] in still and layer not in forced else None
+        return f"{family.name} does not rotate in {kind}" if usual[layer] in nope and layer not in forced else None
 
     return [reason(layer, kind) for layer, kind in enumerate(kinds)]
 
 
 def _forced_layers(keys: Keys, count: int) -> set[int]:
     """A dense prefix that has only full attention rotates, although later layers of that kind do not."""
-    if keys.get("prefix_dense_sliding_window_pattern", whole) != 1:
+    if keys.get("prefix_dense_sliding_window_pattern", whole_number) != 1:
         return set()
     if mlps := _per_layer(keys, "mlp_layer_types", count):
         return {layer for layer, entry in enumerate(mlps) if entry.value == "dense"}
-    return set(range(min(keys.get("first_k_dense_replace", index) or 0, count)))
+    return set(range(min(keys.get("first_k_dense_replace", non_negative_int) or 0, count)))

@@ -9,7 +9,19 @@ from typing import Any
 from ropewalk.errors import RopeError
 from ropewalk.readers.config.parts import TEXT_KEYS, describes_images, find_part, type_of
 from ropewalk.readers.families import UNKNOWN, Family, Wrapper, table
-from ropewalk.readers.keys import Entry, Evidence, Keys, Scope, assumed, given, mapping, nearest, renamed, show, switch
+from ropewalk.readers.keys import (
+    Entry,
+    Evidence,
+    Keys,
+    Scope,
+    boolean,
+    default_entries,
+    file_entries,
+    mapping,
+    nearest,
+    renamed,
+    show,
+)
 from ropewalk.readers.vocabulary import affirming_key
 
 PAIRING_ADVICE = (
@@ -48,8 +60,8 @@ class Model:
         return self.family.name != UNKNOWN.name
 
     @cached_property
-    def code(self) -> str | None:
-        """The module that the checkpoint brings for its model, if any."""
+    def remote_module(self) -> str | None:
+        """The modeling file that `auto_map` names, if the checkpoint has remote code."""
         classes = self.config.get("auto_map")
         for key, target in classes.items() if isinstance(classes, Mapping) else ():
             if str(key).startswith("AutoModel") and isinstance(target, str):
@@ -57,12 +69,12 @@ class Model:
         return None
 
     @property
-    def foreign_code(self) -> bool:
-        """Whether that module is other than the one from which transformers' code for the family came."""
-        if self.code is None or not self.family.native:
+    def has_custom_code(self) -> bool:
+        """Whether the remote code may differ from transformers', judging by the name of its file."""
+        if self.remote_module is None or not self.family.in_transformers:
             return False
-        stem = re.sub("modell?ing|_", "", self.code.lower())
-        return self.family.code is not None or not (stem and self.family.name.replace("_", "").startswith(stem))
+        stem = re.sub("modell?ing|_", "", self.remote_module.lower())
+        return self.family.remote_code is not None or not (stem and self.family.name.replace("_", "").startswith(stem))
 
     @cached_property
     def own_spellings(self) -> frozenset[str]:
@@ -81,12 +93,12 @@ class Model:
     def inside(self, key: str) -> Scope:
         """The entries of the dict under `key`, if there is one."""
         entry = self.entries.get(key)
-        return given(entry.checked(mapping), f"{entry.source}.") if entry and entry.value else {}
+        return file_entries(entry.checked(mapping), f"{entry.source}.") if entry and entry.value else {}
 
     @cached_property
     def entries(self) -> Scope:
         """The file's keys, as it spells them."""
-        return given(self.config, self.path)
+        return file_entries(self.config, self.path)
 
     @cached_property
     def spelled(self) -> tuple[Scope, ...]:
@@ -96,22 +108,25 @@ class Model:
             if isinstance(child := self.config.get(parent), Mapping):
                 reach |= {
                     f"{parent}.{key}": entry._replace(key=f"{parent}.{key}")
-                    for key, entry in given(child, f"{self.path}{parent}.").items()
+                    for key, entry in file_entries(child, f"{self.path}{parent}.").items()
                 }
         usual = {key: entry for key, entry in self.entries.items() if key not in self.family.shadowed}
         return renamed(reach, self.family.aliases), usual, renamed(self.entries, ALIASES)
 
     def assume(self, values: Mapping[str, Any]) -> Scope:
         """`values` as this family's defaults."""
-        return assumed(values, f"{self.family.name} default")
+        return default_entries(values, f"{self.family.name} default")
 
     def keys(self, evidence: Evidence) -> Keys:
         """The file's keys, then the family's defaults."""
         return Keys(evidence, *self.spelled, self.assume(self.family.defaults))
 
 
-def find_model(config: Mapping[str, Any], pairing_given: bool, part: str | None = None) -> Model:
-    """The text model in `config`, which may be nested, or its `part`. Raises `RopeError` if it cannot be read."""
+def find_model(config: Mapping[str, Any], part: str | None = None, allow_unknown: bool = False) -> Model:
+    """The text model in `config`, which may be nested, or its `part`.
+
+    Raises `RopeError` if it cannot be read, or without `allow_unknown` if its family is not in the table.
+    """
     known = table()
     config, path, name = find_part(config, part)
     wrapper, wrappers, notes = None, list[tuple[str, Mapping[str, Any]]](), list[str]()
@@ -134,7 +149,7 @@ def find_model(config: Mapping[str, Any], pairing_given: bool, part: str | None 
             raise RopeError(f"this {name} config has no text_config, and so does not describe its text model")
         name = wrapper.text
     model = Model(config, _family(name, config, wrapper), name or None, path, tuple(notes), tuple(wrappers))
-    if not (model.known or pairing_given):
+    if not (model.known or allow_unknown):
         raise RopeError(f"{unknown_type(model)}, and {PAIRING_ADVICE}")
     _refuse(model)
     return model
@@ -156,7 +171,9 @@ def _family(name: str, config: Mapping[str, Any], wrapper: Wrapper | None) -> Fa
     # A checkpoint that brings its own code may have added RoPE under a familiar name.
     if name in known.without_rope and "auto_map" not in config and not affirming_key(config):
         raise RopeError(f"model type {name!r} does not use RoPE")
-    latent: dict[str, Any] = {"place": "latent", "softmax": True} if config.get("qk_rope_head_dim") else {}
+    latent: dict[str, Any] = (
+        {"rotary_slice": "latent", "scales_softmax": True} if config.get("qk_rope_head_dim") else {}
+    )
     if name == "mistral_params":
         if config.get("dsa"):
             return known.families["mistral_large4_text"]
@@ -166,8 +183,8 @@ def _family(name: str, config: Mapping[str, Any], wrapper: Wrapper | None) -> Fa
     if name == "baichuan" and config.get("hidden_size") not in (4096, 5120):
         return UNKNOWN  # its size does not tell whether it has RoPE or ALiBi
     if family := known.families.get(name) or known.towers.get(name):
-        if family.place == "latent" and config.get("use_mla") is False:
-            family = Family(name, native=False, notes=["use_mla is false, so the attention is Llama's"])
+        if family.rotary_slice == "latent" and config.get("use_mla") is False:
+            family = Family(name, in_transformers=False, notes=["use_mla is false, so the attention is Llama's"])
         return replace(family, defaults={**family.defaults, **wrapper.defaults}) if wrapper else family
     if "_class_name" in config and "model_type" not in config:
         raise RopeError(f"the diffusers class {show(config['_class_name'])} has no RoPE, or one that is not known here")
@@ -184,14 +201,14 @@ def _refuse(model: Model) -> None:
     if family.refused:
         raise RopeError(f"no Rope describes model type {family.name!r}: {family.refused}")
     for key, reason in family.refused_if.items():
-        if model.keys(Evidence()).get(key, switch):
+        if model.keys(Evidence()).get(key, boolean):
             raise RopeError(f"no Rope describes model type {family.name!r} with {key} on: {reason}")
     for key, entry in model.entries.items():
         _refuse_misspelling(key, entry, model.entries)
 
 
 def _refuse_misspelling(key: str, entry: Entry, entries: Scope) -> None:
-    """A slip in one of these may no longer look like a RoPE key, and would leave a default in force."""
+    """A misspelt key may no longer look like a RoPE key, so the default would silently apply."""
     if key not in _EASILY_MISSPELT and key.strip()[:1].lower() in "rp":
         similar = [usual for usual in _EASILY_MISSPELT if abs(len(usual) - len(key)) < 3]
         meant = nearest(key, similar, cutoff=0.89)

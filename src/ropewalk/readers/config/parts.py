@@ -5,7 +5,7 @@ from typing import Any
 
 from ropewalk.errors import RopeError
 from ropewalk.readers.families import table
-from ropewalk.readers.keys import given, show, word
+from ropewalk.readers.keys import file_entries, lowercase, show
 
 TEXT_KEYS = (
     "text_config",
@@ -40,16 +40,16 @@ def find_part(config: Mapping[str, Any], part: str | None) -> tuple[Mapping[str,
 
 def type_of(config: Mapping[str, Any], path: str, holder: str = "") -> str:
     """The model type in lower case, or "". `holder` is that of the config around a part."""
-    entries = given(config, path)
+    entries = file_entries(config, path)
     entry = entries.get("model_type") or entries.get("_class_name")
-    name = entry.checked(word) if entry else ""
+    name = entry.checked(lowercase) if entry else ""
     if name in ("", "transformer") and {"dim", "n_layers", "n_heads"} <= entries.keys():
         return _params_type(entries) or name
     # Many towers carry the type of the whole model, or none. They must not get its text model's defaults.
     is_tower = path.endswith("vision_config.") or describes_images(config)
     borrowed = name in table().wrappers and not any(key in entries for key in (*TEXT_KEYS, "vision_config"))
     owner = name or holder
-    tower = next((tower.name for tower in table().towers.values() if owner in tower.held_by), None)
+    tower = next((tower.name for tower in table().towers.values() if owner in tower.parent_types), None)
     if (borrowed or not name) and (is_tower or (tower and "patch_size" in entries)):
         return tower or (owner and f"{owner} vision")
     if borrowed and "num_mel_bins" in entries and "vocab_size" not in entries:

@@ -10,9 +10,9 @@ from ropewalk.readers.config.axial import axial_arguments
 from ropewalk.readers.config.dialects import own_query_scaling, own_scheme
 from ropewalk.readers.config.layers import NOT_ATTENTION, Layer
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.config.schemes import INERT_KEYS, original_length, read_scheme, refuse_unsettled_keys
+from ropewalk.readers.config.schemes import INERT_KEYS, original_length, read_scheme, refuse_keys_not_overridden
 from ropewalk.readers.config.scopes import layer_keys, rope_dict
-from ropewalk.readers.keys import Evidence, Keys, MissingValue, Scope, list_of, show, switch, whole
+from ropewalk.readers.keys import Evidence, Keys, MissingValue, Scope, boolean, list_of, show, whole_number
 from ropewalk.readers.reading import Group, Origin
 from ropewalk.rope import Rope
 from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
@@ -23,15 +23,15 @@ def read_layer(model: Model, layer: Layer, evidence: Evidence, overrides: Mappin
     """The group of `layer`, with its layer numbers left empty."""
     labels = model.family.labels
     label = labels.get(layer.kind, labels.get("*", layer.kind))
-    found = None if layer.still else rope_dict(model, layer, label, evidence)
+    found = None if layer.why_nope else rope_dict(model, layer, label, evidence)
     if found is None:
-        reason = Origin(False, layer.still or f"the RoPE dict has null for {label}")
+        reason = Origin(False, layer.why_nope or f"the RoPE dict has null for {label}")
         return Group((), None, layer.kind, layer.kind not in NOT_ATTENTION, origins={"rotates": reason})
 
     keys = layer_keys(model, layer, label, evidence, found)
     base = positive("base", overrides["base"]) if "base" in overrides else _base(keys)
     if "scaling" in overrides:
-        refuse_unsettled_keys(found.inner, overrides)
+        refuse_keys_not_overridden(found.inner, overrides)
         scaling = overrides["scaling"]
     else:
         scaling = _scheme(model, keys, found.inner, lambda: _slice(model, keys, None, base, overrides)["rotary_dim"])
@@ -66,17 +66,17 @@ def _scheme(model: Model, keys: Keys, inner: Scope, width: Callable[[], int]) ->
         return own_scheme(model, keys.evidence)
     if family.axial:
         raise RopeError(f"{keys.evidence.origins['scheme'].source} names a scheme, but {family.name} models take none")
-    if not model.foreign_code or not any(entry.key for entry in inner.values()):
+    if not model.has_custom_code or not any(entry.key for entry in inner.values()):
         return scheme
-    defaults = (family.code or {}).get(model.code or "")
+    defaults = (family.remote_code or {}).get(model.remote_module or "")
     if defaults is None or not isinstance(scheme, YaRN) or ("mscale" in defaults and scheme.amplitude):
         raise RopeError(
-            f"auto_map shows that this checkpoint brings its own code, {show(model.code)}, which need not scale as "
-            f"{family.name} models do ({type(scheme).__name__}): pass scaling= as that code has it; or, to run it on "
-            "transformers' own code, load a copy of the config without auto_map"
+            f"auto_map shows that this checkpoint brings its own code, {show(model.remote_module)}, which need not "
+            f"scale as {family.name} models do ({type(scheme).__name__}): pass scaling= as that code has it; or, to "
+            "run it on transformers' own code, load a copy of the config without auto_map"
         )
     missing: dict[str, Any] = {name: value for name, value in defaults.items() if name not in inner}
-    keys.evidence.origins |= {name: Origin(value, f"{model.code} default") for name, value in missing.items()}
+    keys.evidence.origins |= {name: Origin(value, f"{model.remote_module} default") for name, value in missing.items()}
     return replace(scheme, **missing)
 
 
@@ -84,7 +84,7 @@ def _base(keys: Keys) -> float:
     base = keys.get("rope_theta", positive, "base")
     if not keys.in_file("rope_theta") and (ratio := keys.get("rope_ratio", positive, "base")):
         # Nothing else in their configs tells ChatGLM2's long variant from its successors.
-        if ratio > 1 and keys.get(MAXIMUM, whole) == 2048 * ratio:
+        if ratio > 1 and keys.get(MAXIMUM, whole_number) == 2048 * ratio:
             raise RopeError(
                 f"rope_ratio = {ratio:g} divides the positions in ChatGLM2 but multiplies the base in later models, "
                 f"and this looks like the former: pass base=10000 and scaling=rw.Linear({ratio:g}), or the base alone"
@@ -97,9 +97,9 @@ def _base(keys: Keys) -> float:
 
 
 def _head_dim(model: Model, keys: Keys) -> int:
-    if head_dim := keys.get("head_dim", whole):
+    if head_dim := keys.get("head_dim", whole_number):
         return head_dim
-    hidden, heads = (keys.get(name, whole) for name in ("hidden_size", "num_attention_heads"))
+    hidden, heads = (keys.get(name, whole_number) for name in ("hidden_size", "num_attention_heads"))
     if not (hidden and heads):
         missing = "num_attention_heads" if hidden else "hidden_size"
         raise MissingValue(f"the config has no {missing}, nor a head_dim: pass head_dim=")
@@ -112,8 +112,8 @@ def _slice(
     model: Model, keys: Keys, scaling: Scaling | None, base: float, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The head, the channels in it that rotate, and the base that goes with that width."""
-    place = model.family.place
-    latent = keys.get("qk_rope_head_dim", whole, "head_dim") if place == "latent" else None
+    place = model.family.rotary_slice
+    latent = keys.get("qk_rope_head_dim", whole_number, "head_dim") if place == "latent" else None
     head_dim = integer(
         "head_dim", overrides["head_dim"] if "head_dim" in overrides else latent or _head_dim(model, keys)
     )
@@ -139,7 +139,7 @@ def _slice(
 
 def _width(keys: Keys, head_dim: int) -> int | None:
     if keys.entries("rotary_dim") and not keys.in_file("partial_rotary_factor"):
-        return keys.get("rotary_dim", whole)
+        return keys.get("rotary_dim", whole_number)
     fraction = keys.get("partial_rotary_factor", positive)
     if fraction is None:
         return None
@@ -158,10 +158,10 @@ def _conventions(model: Model, keys: Keys) -> dict[str, Any]:
     family = model.family
     pairing, source = family.pairing, f"{family.name} family"
     # Elsewhere the key may be left over from a training framework, with the weights permuted since.
-    if "rope_interleave" in family.reads or (family.place == "latent" and pairing == "interleaved"):
+    if "rope_interleave" in family.obeyed_keys or (family.rotary_slice == "latent" and pairing == "interleaved"):
         for entry in keys.entries("rope_interleave")[:1]:
-            pairing, source = "interleaved" if keys.evidence.take(entry, switch) else "half", entry.source
-    elif "rope_interleave" in family.aliases and keys.get("rope_interleave", switch):
+            pairing, source = "interleaved" if keys.evidence.take(entry, boolean) else "half", entry.source
+    elif "rope_interleave" in family.aliases and keys.get("rope_interleave", boolean):
         pairing, source = "interleaved", keys.evidence.origins.pop("rope_interleave").source
     keys.evidence.origins["pairing"] = Origin(pairing, source)
     if family.reverse:
@@ -174,10 +174,10 @@ def _attention_factors(
 ) -> dict[str, Any]:
     """What the checkpoint asks of attention besides the rotation."""
     factors: dict[str, Any] = {}
-    if model.family.softmax and scaling is not None:
+    if model.family.scales_softmax and scaling is not None:
         if "scaling" in overrides or not keys.entries("rope_type"):
             mscale = getattr(scaling, "mscale_all_dim", 0)
-        elif keys.get("apply_yarn_scaling", switch) is False:
+        elif keys.get("apply_yarn_scaling", boolean) is False:
             mscale = 0
         else:
             mscale = keys.get("mscale_all_dim", non_negative)
@@ -196,7 +196,7 @@ def _axes(model: Model, keys: Keys, pairs: int, pairing_given: bool) -> tuple[in
     layout = model.family.axes
     if layout == "alternating":
         return tuple(pair % 2 for pair in range(pairs))
-    sections = keys.get("mrope_section", list_of(whole))
+    sections = keys.get("mrope_section", list_of(whole_number))
     if sections is None:
         if not model.known and ("mrope" in keys.evidence.types or keys.in_file("mrope_interleaved")):
             raise RopeError("the config asks for M-RoPE, but has no mrope_section: pass axes=")
@@ -206,7 +206,7 @@ def _axes(model: Model, keys: Keys, pairs: int, pairing_given: bool) -> tuple[in
                     f"{entry.source} has no mrope_section to interleave: if it means channels, pass pairing="
                 )
         return None
-    if (interleaved := keys.get("mrope_interleaved", switch)) is not None and layout != "time_last":
+    if (interleaved := keys.get("mrope_interleaved", boolean)) is not None and layout != "time_last":
         layout = "interleaved" if interleaved else "chunked"
     source = keys.evidence.origins["mrope_section"].source
     if layout is None and not model.known:
@@ -224,14 +224,14 @@ def _axes(model: Model, keys: Keys, pairs: int, pairing_given: bool) -> tuple[in
 
 def _lengths(keys: Keys, scaling: Scaling | None) -> tuple[int | None, int | None]:
     """The trained length, and what the scaling extends it to."""
-    maximum = keys.get(MAXIMUM, whole)
+    maximum = keys.get(MAXIMUM, whole_number)
     if isinstance(scaling, LongRoPE):
         return scaling.original_length, scaling.max_length
     if isinstance(scaling, Llama3) and maximum and maximum > scaling.original_length:
         return scaling.original_length, maximum  # its factor is not the ratio of the lengths
     if isinstance(scaling, YaRN | Llama3 | DynamicNTK | Linear):
         # Under linear scaling, files differ on whether the maximum is the length before or after.
-        trained = keys.get(ORIGINAL, whole) if isinstance(scaling, Linear) else scaling.original_length
+        trained = keys.get(ORIGINAL, whole_number) if isinstance(scaling, Linear) else scaling.original_length
         if trained:
             return trained, round(min(trained * scaling.factor, 2.0**63))
     return maximum, None

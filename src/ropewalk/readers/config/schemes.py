@@ -7,8 +7,8 @@ from typing import Any
 
 from ropewalk.errors import RopeError, finite, non_negative, positive
 from ropewalk.readers.families import Family
-from ropewalk.readers.keys import Check, Keys, Scope, list_of, nearest, show, switch, whole, word
-from ropewalk.readers.vocabulary import spelling, topic
+from ropewalk.readers.keys import Check, Keys, Scope, boolean, list_of, lowercase, nearest, show, whole_number
+from ropewalk.readers.vocabulary import snake_case, topic
 from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
 from ropewalk.scaling import (
     NTK,
@@ -45,7 +45,9 @@ _SYNONYMS = {"su": "longrope", "mrope": "default"}
 def original_length(keys: Keys) -> int:
     """The length that the model was trained at before scaling."""
     purpose = f"nor an {ORIGINAL}, and the scaling needs the trained length"
-    return keys.get(ORIGINAL, whole, "original_length") or keys.require(MAXIMUM, whole, purpose, "original_length")
+    return keys.get(ORIGINAL, whole_number, "original_length") or keys.require(
+        MAXIMUM, whole_number, purpose, "original_length"
+    )
 
 
 def _factor(keys: Keys) -> float:
@@ -61,14 +63,16 @@ def _dynamic(keys: Keys) -> Scaling:
         return NTK(alpha)
     # transformers and vLLM both start at the configured maximum, even beside an original length.
     name = ORIGINAL if keys.in_file(ORIGINAL) and not keys.in_file(MAXIMUM) else MAXIMUM
-    return DynamicNTK(_factor(keys), keys.require(name, whole, "where dynamic scaling starts", "original_length"))
+    return DynamicNTK(
+        _factor(keys), keys.require(name, whole_number, "where dynamic scaling starts", "original_length")
+    )
 
 
 def _yarn(keys: Keys, each_mscale_counts: bool = False) -> Scaling:
     length = original_length(keys)
     if not (keys.entries("factor") or keys.entries(ORIGINAL)):
         raise RopeError(f"the config has no factor, nor an {ORIGINAL} to work it out from, and YaRN needs one")
-    factor = keys.get("factor", positive) or keys.require(MAXIMUM, whole, "nor a factor for YaRN") / length
+    factor = keys.get("factor", positive) or keys.require(MAXIMUM, whole_number, "nor a factor for YaRN") / length
     betas = {
         name: beta for name, beta in _present(keys, beta_fast=non_negative, beta_slow=non_negative).items() if beta
     }
@@ -76,9 +80,9 @@ def _yarn(keys: Keys, each_mscale_counts: bool = False) -> Scaling:
     if mscales and not (each_mscale_counts or (mscales.get("mscale") and mscales.get("mscale_all_dim"))):
         keys.evidence.notes.append("mscale and mscale_all_dim change the amplitude only when both are non-zero")
         mscales = {}
-    ramp = _present(keys, truncate=switch, extrapolation_factor=non_negative)
+    ramp = _present(keys, truncate=boolean, extrapolation_factor=non_negative)
     amplitude = keys.get("attention_factor", positive, "amplitude")
-    if amplitude is None and keys.get("apply_yarn_scaling", switch) is False:  # Mistral's way of saying 1
+    if amplitude is None and keys.get("apply_yarn_scaling", boolean) is False:  # Mistral's way of saying 1
         amplitude = 1.0
     scheme = YaRN(factor, length, **betas, **ramp, **mscales, amplitude=amplitude)
     if (multiplier := keys.get("attn_factor", positive) or 1) != 1:
@@ -96,7 +100,7 @@ def _longrope(keys: Keys) -> Scaling:
     short, long = (keys.require(name, lists, "which longrope needs") for name in ("short_factor", "long_factor"))
     length, factor = original_length(keys), keys.get("factor", positive)
     if factor is None:
-        maximum = keys.require(MAXIMUM, whole, "nor a factor, and longrope's amplitude needs one")
+        maximum = keys.require(MAXIMUM, whole_number, "nor a factor, and longrope's amplitude needs one")
     else:
         maximum = round(min(factor * length, 2.0**63))
     both = keys.get("attention_factor", positive, "amplitude")
@@ -151,7 +155,7 @@ def _frozen(annotation: Any, name: str, value: Any) -> Any:
         return tuple(_frozen(None, name, item) for item in value)
     if isinstance(value, Mapping):
         raise TypeError(f"{name} must be a number, a string or a list")
-    checks: dict[str, Check[Any]] = {"int": partial(whole, minimum=-(2**63)), "float": finite, "bool": switch}
+    checks: dict[str, Check[Any]] = {"int": partial(whole_number, minimum=-(2**63)), "float": finite, "bool": boolean}
     check = checks.get(getattr(annotation, "__name__", annotation))
     return check(name, value) if check else value
 
@@ -163,18 +167,18 @@ def refuse_unknown_keys(inner: Scope, known: frozenset[str] = KNOWN_KEYS) -> Non
             raise RopeError(f"unknown key {show(entry.source)}: the nearest known key is {nearest(key, known)!r}")
 
 
-def refuse_unsettled_keys(inner: Scope, overrides: Mapping[str, Any]) -> None:
+def refuse_keys_not_overridden(inner: Scope, overrides: Mapping[str, Any]) -> None:
     """`scaling=` stands for the scheme's keys, known or not, but not for the rest of a RoPE dict."""
-    topics = {key: topic(spelling(key)) or topic(spelling(f"rope_{key}")) for key in inner}
+    topics = {key: topic(snake_case(key)) or topic(snake_case(f"rope_{key}")) for key in inner}
     own = {key for key, about in topics.items() if about in overrides or about in ("other", "scaling")}
     refuse_unknown_keys(inner, KNOWN_KEYS | {key for key in own if "layer" not in key})
 
 
 def read_scheme(keys: Keys, inner: Scope, family: Family, width: Callable[[], int]) -> Scaling | None:
     """The scheme that the RoPE dict `inner` names. `keys` finds its values, and `width` counts the rotated channels."""
-    spelled = keys.get("rope_type", lambda name, value: _SYNONYMS.get(found := word(name, value), found), "scheme")
+    spelled = keys.get("rope_type", lambda name, value: _SYNONYMS.get(found := lowercase(name, value), found), "scheme")
     keys.evidence.types |= {entry.value for entry in keys.entries("rope_type")[:1]}
-    name = family.types.get(spelled or "", spelled or "default")
+    name = family.rope_type_aliases.get(spelled or "", spelled or "default")
     if name in registered:
         scheme: Any = registered[name]
         refuse_unknown_keys(inner, KNOWN_KEYS | {field.name for field in fields(scheme) if field.init})

@@ -21,13 +21,13 @@ class Family:
     """One model type. A "kind" is an entry of `layer_types`, such as "sliding_attention"."""
 
     name: str
-    native: bool = True
+    in_transformers: bool = True
     """Whether transformers has the code."""
     pairing: Pairing = "half"
     reverse: bool = False
-    place: Literal["leading", "trailing", "latent"] = "leading"
+    rotary_slice: Literal["leading", "trailing", "latent"] = "leading"
     """Where in the head the rotated channels lie. For "latent" they trail, and the `Rope` covers them alone."""
-    softmax: bool = False
+    scales_softmax: bool = False
     """Whether `mscale_all_dim` raises the softmax scale."""
     axes: Literal["chunked", "interleaved", "time_last", "alternating"] | None = None
     """How `mrope_section` shares the pairs among position axes."""
@@ -35,9 +35,9 @@ class Family:
     """How a model of images or video shares a head among its position axes: see config/axial.py."""
     axis_names: str = ""
     """What the positions on those axes are."""
-    held_by: Sequence[str] = ()
+    parent_types: Sequence[str] = ()
     """The model types whose vision tower this is."""
-    blocks: Sequence[str] = ()
+    layer_count_keys: Sequence[str] = ()
     """The keys that add up to the number of layers, where there are several."""
     sublayers: int = 1
     """Attention layers in each of the `num_layers` blocks."""
@@ -45,7 +45,9 @@ class Family:
     """Without `head_dim`, a head has this many times `hidden_size / num_attention_heads` channels."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The values of keys that a config leaves out."""
     kind_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The same, for one kind of layer."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """The RoPE dict of a config that has none."""
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -56,36 +58,44 @@ class Family:
     """Why a key, or a "key='value'", has no effect although its name suggests one."""
     dialect: str | None = None
     """Whose keys outside the RoPE dict give the scheme: see config/dialects.py."""
-    code: Mapping[str, Mapping[str, float]] | None = None
-    """The modules in `auto_map` whose YaRN is known, with its defaults there. None trusts the family's namesake."""
-    types: Mapping[str, str] = field(default_factory=dict)
+    remote_code: Mapping[str, Mapping[str, float]] | None = None
+    """The modules in `auto_map` whose YaRN is known, with its defaults there.
+
+    None: a remote module that is named after the family is taken to match transformers' code.
+    """
+    rope_type_aliases: Mapping[str, str] = field(default_factory=dict)
     """What the family means by a `rope_type`."""
-    reads: Sequence[str] = ()
+    obeyed_keys: Sequence[str] = ()
     """Of the keys that only some families obey in transformers, the ones that this one does."""
 
     pattern: Mapping[str, Any] = field(default_factory=dict)
-    """The kinds without `layer_types`: `first`, then `cycle` (`from_end`, or with its length in `period`), `last`."""
+    """The kinds of a config without `layer_types`.
+
+    `cycle` is repeated over the layers, counted `from_end` if that is set. `period` names a config key that changes
+    the cycle's length. `first` and `last` replace the kinds of the leading layers and of the final one.
+    """
     kinds_from: Mapping[str, str] = field(default_factory=dict)
     """A `key` that stands for `layer_types`: it holds names, or flags or indices that choose `on` over `off`."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """The names that a nested RoPE dict has for the kinds, where they differ. "*" is any other kind."""
-    scaled: Sequence[str] | None = None
+    scaled_layer_types: Sequence[str] | None = None
     """The kinds that a flat RoPE dict covers; None for all."""
-    own_base: Sequence[str] = ()
+    own_base_layer_types: Sequence[str] = ()
     """The kinds that the outer `rope_theta` does not reach."""
-    still: Sequence[str] = ()
-    """The kinds that attend without rotating. "*" is all."""
-    still_needs: str | None = None
-    """If this key is null, the `still` kinds rotate after all."""
-    still_by_pattern: bool = False
-    """Whether `still` goes by `pattern` even where the config lists other `layer_types`."""
+    nope_layer_types: Sequence[str] = ()
+    """The kinds that attend without rotating (NoPE). "*" is all."""
+    nope_requires: str | None = None
+    """If this key is null, the `nope_layer_types` rotate after all."""
+    nope_by_pattern: bool = False
+    """Whether `nope_layer_types` goes by `pattern` even where the config lists other `layer_types`."""
     dense_prefix: bool = False
     """Whether the leading dense layers follow a pattern of their own."""
-    filler: str | None = None
+    padding_layer_type: str | None = None
     """A kind that pads `layer_types` and is not a layer."""
     rotates_if: Mapping[str, Any] = field(default_factory=dict)
     """Nothing rotates unless these keys have these values."""
     null_base_is_off: bool = False
+    """Whether an explicit `"rope_theta": null` turns RoPE off."""
 
     refused: str | None = None
     """Why no `Rope` describes the family."""
@@ -106,7 +116,7 @@ class Wrapper(NamedTuple):
     defaults: Mapping[str, Any] = {}
 
 
-class Table(NamedTuple):
+class FamilyTable(NamedTuple):
     """Every model type that is known, in lower case."""
 
     families: Mapping[str, Family]
@@ -122,7 +132,7 @@ FOLDER = Path(__file__).parent
 
 UNKNOWN = Family(
     "unknown",
-    native=False,
+    in_transformers=False,
     defaults={"alibi": False},
     aliases={"head_dim": ["head_dim", "attention_head_dim", "kv_channels"], "hidden_size": ["hidden_size", "dim"]},
     rotates_if={"alibi": False},
@@ -150,14 +160,15 @@ def merge(name: str, probed: Mapping[str, Any], written: Mapping[str, Any]) -> F
 
 
 @cache
-def table() -> Table:
+def table() -> FamilyTable:
     """The whole table."""
     probed, written = json.loads((FOLDER / "probed.json").read_bytes()), stated()
     native = probed["families"]
     families = {
-        name: merge(name, native.get(name, {"native": False}), written.get(name, {})) for name in native | written
+        name: merge(name, native.get(name, {"in_transformers": False}), written.get(name, {}))
+        for name in native | written
     }
     wrappers = {name: Wrapper(**fields) for name, fields in probed["wrappers"].items()}
-    tower = {"native": False, "types": {"axial": "default"}}
+    tower = {"in_transformers": False, "rope_type_aliases": {"axial": "default"}}
     towers = {name: merge(name, tower, fields) for name, fields in stated("towers.toml").items()}
-    return Table(families, wrappers, frozenset(probed["without_rope"]), frozenset(probed["not_text"]), towers)
+    return FamilyTable(families, wrappers, frozenset(probed["without_rope"]), frozenset(probed["not_text"]), towers)

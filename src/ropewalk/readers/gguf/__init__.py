@@ -10,9 +10,9 @@ from ropewalk.errors import RopeError, finite, flag, integer, positive
 from ropewalk.readers.gguf import ollama
 from ropewalk.readers.gguf.architectures import ARCHITECTURES, REFUSED, USUAL_BASE, Architecture, Sliding
 from ropewalk.readers.gguf.file import read_contents
-from ropewalk.readers.gguf.keys import Keys, count, word
+from ropewalk.readers.gguf.metadata import Metadata, count
 from ropewalk.readers.gguf.scaling import original_length, scaled
-from ropewalk.readers.keys import MissingValue
+from ropewalk.readers.keys import MissingValue, lowercase
 from ropewalk.readers.reading import MAX_LAYERS, Group, Origin, Reading
 from ropewalk.rope import Rope, check_pairing
 
@@ -27,7 +27,7 @@ def read_gguf(path: str | os.PathLike[str], /, **overrides: Any) -> Reading:
         raise RopeError(f"{path} has no general.architecture, so it is not a model")
     if contents.metadata.get("general.type") == "adapter":
         raise RopeError(f"{path} is an adapter: give the file of the model that it adapts")
-    keys = Keys(contents.metadata, name)
+    keys = Metadata(contents.metadata, name)
     ollama.translate(keys, contents.metadata)
     if (usual := usual_name(name)) in REFUSED:
         raise RopeError(f"this {name} model {REFUSED[usual]}")
@@ -56,7 +56,7 @@ def usual_name(architecture: str) -> str:
 
 
 def _read(
-    keys: Keys, architecture: Architecture, tensors: dict[str, list[float]], overrides: dict[str, Any]
+    keys: Metadata, architecture: Architecture, tensors: dict[str, list[float]], overrides: dict[str, Any]
 ) -> Reading:
     layers = _layer_count(keys)
     attending, sliding = _attending(keys, architecture, layers), _sliding(keys, architecture, layers)
@@ -77,22 +77,22 @@ def _read(
         groups.append(group)
     ropes = {group.rope for group in groups if group.attends}
     inert = keys.inert_keys(layers_alike=len(ropes) == 1 and _known(keys)) if any(ropes) else {}
-    return Reading(keys.prefix[:-1], tuple(groups), tuple(dict.fromkeys(keys.notes)), inert=inert)
+    return Reading(keys.architecture, tuple(groups), tuple(dict.fromkeys(keys.notes)), inert=inert)
 
 
-def _known(keys: Keys) -> bool:
-    return usual_name(keys.prefix[:-1]) in ARCHITECTURES
+def _known(keys: Metadata) -> bool:
+    return usual_name(keys.architecture) in ARCHITECTURES
 
 
-def _layer_count(keys: Keys) -> int:
-    blocks = keys.need("block_count", integer)
+def _layer_count(keys: Metadata) -> int:
+    blocks = keys.require("block_count", integer)
     if blocks > MAX_LAYERS:
         raise RopeError(f"{keys.prefix}block_count={blocks} is past the limit of {MAX_LAYERS} layers")
     # Blocks that predict further tokens come last, and a config does not count them as layers.
     return integer("block_count less nextn_predict_layers", blocks - keys.get("nextn_predict_layers", count, 0))
 
 
-def _attending(keys: Keys, architecture: Architecture, layers: int) -> list[bool]:
+def _attending(keys: Metadata, architecture: Architecture, layers: int) -> list[bool]:
     if "attention.cross_attention_layers" in keys:
         crossing = set(keys.counts("attention.cross_attention_layers"))
         return [layer not in crossing for layer in range(layers)]
@@ -105,7 +105,7 @@ def _attending(keys: Keys, architecture: Architecture, layers: int) -> list[bool
     return [bool(value) for value in heads or [1] * layers]
 
 
-def _sliding(keys: Keys, architecture: Architecture, layers: int) -> list[bool]:
+def _sliding(keys: Metadata, architecture: Architecture, layers: int) -> list[bool]:
     rule = architecture.sliding
     if rule is None and any(key.startswith("rope.") and key.endswith("_swa") for key in keys.values):
         rule = Sliding()  # the file gives sliding layers a rope of their own, so it must also say which they are
@@ -113,35 +113,39 @@ def _sliding(keys: Keys, architecture: Architecture, layers: int) -> list[bool]:
         return [False] * layers
     if isinstance(keys.values.get(_PATTERN), list):
         return [bool(value) for value in keys.per_layer(_PATTERN, layers) or ()]
-    period = keys.need(_PATTERN, count) if rule.period is None else keys.get(_PATTERN, count, rule.period)
+    period = keys.require(_PATTERN, count) if rule.period is None else keys.get(_PATTERN, count, rule.period)
     return [period == 0 or layer % period != (0 if rule.full_first else period - 1) for layer in range(layers)]
 
 
-def _rotating(keys: Keys, architecture: Architecture, sliding: list[bool]) -> list[bool]:
+def _rotating(keys: Metadata, architecture: Architecture, sliding: list[bool]) -> list[bool]:
     layers = len(sliding)
     alibi = keys.get("attention.max_alibi_bias", finite, 0.0)
     if alibi > 0 and _known(keys) and not architecture.alibi_depth:
         raise RopeError(f"{keys.prefix}attention.max_alibi_bias asks for ALiBi, but this architecture rotates")
-    switched_off = architecture.switch and not keys.get("rope.scaling.finetuned", flag, True)
+    switched_off = architecture.finetuned_is_switch and not keys.get("rope.scaling.finetuned", flag, True)
     if alibi > 0 or layers == architecture.alibi_depth or switched_off:
         return [False] * layers
     if listed := keys.per_layer("attention.rope_pattern", layers):
         return [bool(value) for value in listed]
-    if architecture.sliding and architecture.sliding.alone and (any(sliding) or not architecture.sliding.needs_window):
+    if (
+        architecture.sliding
+        and architecture.sliding.others_are_nope
+        and (any(sliding) or not architecture.sliding.needs_window)
+    ):
         return sliding
     # A window of 0 marks a Llama 4 without chunked attention, in which every layer rotates.
-    if architecture.skip_every and keys.get("attention.sliding_window", count, 1):
-        return [(layer + 1) % architecture.skip_every != 0 for layer in range(layers)]
+    if architecture.nope_every and keys.get("attention.sliding_window", count, 1):
+        return [(layer + 1) % architecture.nope_every != 0 for layer in range(layers)]
     return [True] * layers
 
 
 def _rope(
-    keys: Keys, architecture: Architecture, tensors: dict[str, list[float]], slides: bool, layers: int,
+    keys: Metadata, architecture: Architecture, tensors: dict[str, list[float]], slides: bool, layers: int,
     overrides: dict[str, Any],
 ) -> Rope:  # fmt: skip
     rule = architecture.sliding or Sliding()
     arguments = _widths(keys, architecture, slides, layers, overrides)
-    if not ("rope.freq_base" in keys or "base" in overrides or usual_name(keys.prefix[:-1]) in USUAL_BASE):
+    if not ("rope.freq_base" in keys or "base" in overrides or usual_name(keys.architecture) in USUAL_BASE):
         if not _known(keys):
             raise MissingValue("without rope.freq_base the model may not use RoPE at all: if it does, pass base=")
         remedy = "read the config.json" if rule.base else "pass base="  # one override cannot give two bases
@@ -154,7 +158,7 @@ def _rope(
     axes = None if "axes" in overrides else _axes(keys, architecture)
     # ggml's multi-axis kernel pairs only by halves.
     arguments |= {"axes": axes, "pairing": "half" if axes else architecture.pairing}
-    keys.origins["pairing"] = Origin(arguments["pairing"], f"the {keys.prefix[:-1]} architecture")
+    keys.origins["pairing"] = Origin(arguments["pairing"], f"the {keys.architecture} architecture")
     if beta := keys.get("attention.temperature_scale", finite, 0.0):
         length = keys.get("attention.temperature_length", count, 0) or original_length(keys)
         arguments["query_scaling"] = (beta, length)
@@ -167,7 +171,7 @@ def _rope(
 
 
 def _widths(
-    keys: Keys, architecture: Architecture, slides: bool, layers: int, overrides: dict[str, Any]
+    keys: Metadata, architecture: Architecture, slides: bool, layers: int, overrides: dict[str, Any]
 ) -> dict[str, Any]:
     def own(key: str) -> str:
         return f"{key}_swa" if slides and f"{key}_swa" in keys else key
@@ -176,27 +180,27 @@ def _widths(
     if "head_dim" in overrides:
         head_dim = integer("head_dim", overrides["head_dim"])
     elif architecture.width == "latent":
-        head_dim = keys.need(rotary_key, integer, "head_dim")
+        head_dim = keys.require(rotary_key, integer, "head_dim")
     elif head_key in keys:
-        head_dim = keys.need(head_key, integer, "head_dim")
+        head_dim = keys.require(head_key, integer, "head_dim")
     else:
         heads = next(filter(None, keys.per_layer("attention.head_count", layers) or ()), 0)
         if not heads:
             raise RopeError(f"the file has neither {keys.prefix}{head_key} nor a count of heads: pass head_dim=")
-        head_dim = keys.need("embedding_length", integer) // heads
+        head_dim = keys.require("embedding_length", integer) // heads
         keys.origins["head_dim"] = Origin(head_dim, f"{keys.prefix}embedding_length / attention.head_count")
     rotary_dim = None
     if rotary_key in keys and architecture.width != "head":
-        rotary_dim = keys.need(rotary_key, integer, "rotary_dim")
+        rotary_dim = keys.require(rotary_key, integer, "rotary_dim")
     if architecture.width == "half" and not slides:
         rotary_dim = (rotary_dim or head_dim) // 2
-        keys.origins["rotary_dim"] = Origin(rotary_dim, f"the {keys.prefix[:-1]} architecture")
+        keys.origins["rotary_dim"] = Origin(rotary_dim, f"the {keys.architecture} architecture")
     return {"head_dim": head_dim, "rotary_dim": rotary_dim}
 
 
-def _axes(keys: Keys, architecture: Architecture) -> tuple[int, ...] | None:
+def _axes(keys: Metadata, architecture: Architecture) -> tuple[int, ...] | None:
     key = "rope.dimension_sections"
-    if keys.get("rope.section_order", word, "tyxz") != "tyxz":
+    if keys.get("rope.section_order", lowercase, "tyxz") != "tyxz":
         raise RopeError(f"{keys.prefix}rope.section_order puts the position axes in another order: pass axes=")
     if architecture.sections in (None, "optional") and not (key in keys and any(keys.counts(key))):
         return None
@@ -213,7 +217,7 @@ def _axes(keys: Keys, architecture: Architecture) -> tuple[int, ...] | None:
     return mrope(sections, interleaved)
 
 
-def _lengths(keys: Keys, rope: Rope) -> tuple[int | None, int | None]:
+def _lengths(keys: Metadata, rope: Rope) -> tuple[int | None, int | None]:
     """The trained length, and the one that the scaling stretches it to."""
     context = keys.get("context_length", count, 0) or None
     if rope.scaling is None:

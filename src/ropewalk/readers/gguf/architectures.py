@@ -23,7 +23,7 @@ class Sliding:
     """Their base without `rope.freq_base_swa`. None means that of the other layers."""
     scaled: bool = True
     """Whether the file's scaling covers them."""
-    alone: bool = False
+    others_are_nope: bool = False
     """Whether they are the only layers that rotate, in a model that has any."""
 
 
@@ -35,7 +35,7 @@ class Architecture:
     permuted: bool = False
     """Whether conversion reorders query and key weights from the other pairing."""
     sliding: Sliding | None = None
-    skip_every: int | None = None
+    nope_every: int | None = None
     """The last layer in each run of this many does not rotate."""
     attend_every: int | None = None
     """Only the last layer in each run of this many has softmax attention, unless the file gives another interval."""
@@ -51,9 +51,9 @@ class Architecture:
     yarn_keys: tuple[str, ...] = ()
     """Which of YaRN's optional keys llama.cpp reads."""
     beta_fast: float = 32.0
-    switch: bool = False
+    finetuned_is_switch: bool = False
     """Whether `rope.scaling.finetuned` set to false turns RoPE off."""
-    divisors: bool = False
+    needs_divisors: bool = False
     """Whether its converter always writes the tensor of divisors, without which the keys mislead."""
     alibi_depth: int | None = None
     """The layer count of a variant that uses ALiBi instead."""
@@ -78,7 +78,7 @@ _TABLE = {
     "arcee arctic bailingmoe chameleon deci deepseek internlm2 llada llama llama-embed minicpm olmo xverse": _LLAMA,
     "mllama": _LLAMA,  # only Ollama has it
     "baichuan": replace(_LLAMA, alibi_depth=40),
-    "granite granitehybrid granitemoe granite_swa": replace(_LLAMA, switch=True),
+    "granite granitehybrid granitemoe granite_swa": replace(_LLAMA, finetuned_is_switch=True),
     "mistral3": replace(_LLAMA, yarn_keys=_BETAS),
     "k2-horizon": replace(_HALF, yarn_keys=_BETAS),
     "grok": replace(_HALF, yarn_keys=(*_BETAS, "yarn_ext_factor"), beta_fast=8.0),
@@ -89,21 +89,21 @@ _TABLE = {
     "plm": replace(_NEIGHBOURS, width="latent"),
     "deepseek2-ocr": replace(_HALF, width="head"),
     # Layers that do not rotate
-    "smollm3": replace(_LLAMA, skip_every=4),
-    "llama4": replace(_NEIGHBOURS, skip_every=4),
-    "afmoe": replace(_HALF, skip_every=4, sliding=Sliding(4, needs_window=True)),
-    "cohere2": replace(_NEIGHBOURS, sliding=Sliding(4, alone=True)),
-    "exaone4": replace(_HALF, sliding=Sliding(4, needs_window=True, alone=True)),
-    "exaone-moe": replace(_HALF, sliding=Sliding(4, alone=True)),
-    "smallthinker": replace(_HALF, sliding=Sliding(4, full_first=True, needs_window=True, alone=True)),
-    "beam kolibri1 maion-coder maple": replace(_HALF, sliding=Sliding(alone=True)),
+    "smollm3": replace(_LLAMA, nope_every=4),
+    "llama4": replace(_NEIGHBOURS, nope_every=4),
+    "afmoe": replace(_HALF, nope_every=4, sliding=Sliding(4, needs_window=True)),
+    "cohere2": replace(_NEIGHBOURS, sliding=Sliding(4, others_are_nope=True)),
+    "exaone4": replace(_HALF, sliding=Sliding(4, needs_window=True, others_are_nope=True)),
+    "exaone-moe": replace(_HALF, sliding=Sliding(4, others_are_nope=True)),
+    "smallthinker": replace(_HALF, sliding=Sliding(4, full_first=True, needs_window=True, others_are_nope=True)),
+    "beam kolibri1 maion-coder maple": replace(_HALF, sliding=Sliding(others_are_nope=True)),
     "qwen3next": replace(_HALF, attend_every=4),
     # Sliding layers with a rope of their own
     "gemma2 gpt-oss": replace(_HALF, sliding=Sliding(2)),
     "gemma3": _gemma(6, needs_window=True),
     "gemma-embedding gemma-embedding2": _gemma(6),
     "gemma3n": _gemma(5),
-    "gemma4": replace(_gemma(None), divisors=True),
+    "gemma4": replace(_gemma(None), needs_divisors=True),
     "gemma4-assistant lfm3 mimo2": _gemma(None),
     "plamo3": _gemma(8, needs_window=True),
     "step35": replace(_gemma(None), width="half"),

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ropewalk.errors import RopeError, positive
-from ropewalk.readers.gguf.keys import Keys, count
+from ropewalk.readers.gguf.metadata import Metadata, count
 
 ARCHITECTURES = {
     "deepseekocr": "deepseek2-ocr",
@@ -41,9 +41,9 @@ _ZERO_IS_UNSET = ("rope.freq_base", "rope.freq_base_swa", "rope.scaling.yarn_bet
 _LOADER = "Ollama's loader"
 
 
-def translate(keys: Keys, metadata: Mapping[str, Any]) -> None:
+def translate(keys: Metadata, metadata: Mapping[str, Any]) -> None:
     """Rename Ollama's keys, and supply the ones that its converter leaves to its loader."""
-    name, values = keys.prefix[:-1], keys.values
+    name, values = keys.architecture, keys.values
     # llama.cpp writes none of these, and always writes Gemma 3's base.
     from_ollama = "tokenizer.ggml.add_padding_token" in metadata or "rope.freq_base" not in keys
     from_ollama |= any(key in _SPELLINGS or key.startswith(("mm.", "vision.")) for key in values)
@@ -62,7 +62,7 @@ def translate(keys: Keys, metadata: Mapping[str, Any]) -> None:
             raise RopeError(f"{keys.prefix}rope.swa.scaling.factor scales the sliding layers: read the config.json")
     for layers in ("", "_swa"):
         if (fraction := f"rope.partial_rotary_factor{layers}") in keys and f"rope.dimension_count{layers}" not in keys:
-            width = keys.need("attention.key_length", count) * keys.need(fraction, positive)
+            width = keys.require("attention.key_length", count) * keys.require(fraction, positive)
             keys.supply(f"rope.dimension_count{layers}", int(min(width, 2**31)), keys.source(fraction))
 
     if name == "gemma3" and from_ollama:
@@ -73,7 +73,7 @@ def translate(keys: Keys, metadata: Mapping[str, Any]) -> None:
         keys.supply("rope.dimension_sections", [24, 20, 20], _LOADER)
 
 
-def _gemma3(keys: Keys) -> None:
+def _gemma3(keys: Metadata) -> None:
     keys.supply("rope.freq_base", 1e6, _LOADER)
     # The 4B, 12B and 27B models are scaled, and their files do not say so.
     if keys.values.get("block_count") in (34, 48, 62) and not any(key.startswith("rope.scal") for key in keys.values):

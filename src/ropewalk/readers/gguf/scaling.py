@@ -9,7 +9,8 @@ import numpy as np
 from ropewalk.errors import RopeError, each, finite, flag, integer, non_negative, positive
 from ropewalk.readers.gguf.architectures import Architecture
 from ropewalk.readers.gguf.file import DIVISORS
-from ropewalk.readers.gguf.keys import Keys, count, word
+from ropewalk.readers.gguf.metadata import Metadata, count
+from ropewalk.readers.keys import lowercase
 from ropewalk.readers.reading import Origin
 from ropewalk.rope import Rope
 from ropewalk.scaling import NTK, Floats, Linear, Llama3, LongRoPE, PerPair, Proportional, Scaling, YaRN, yarn_gain
@@ -18,32 +19,34 @@ FIXED, SHORT, LONG = DIVISORS
 _TYPES = ("none", "linear", "yarn", "longrope")
 
 
-def original_length(keys: Keys) -> int:
+def original_length(keys: Metadata) -> int:
     """The length that the model was trained to before scaling."""
     key = "rope.scaling.original_context_length"
-    return keys.need(key if keys.get(key, count, 0) else "context_length", integer, "original_length")
+    return keys.require(key if keys.get(key, count, 0) else "context_length", integer, "original_length")
 
 
-def scaled(plain: Rope, keys: Keys, architecture: Architecture, tensors: Mapping[str, list[float]]) -> Rope:
+def scaled(plain: Rope, keys: Metadata, architecture: Architecture, tensors: Mapping[str, list[float]]) -> Rope:
     """`plain` with the file's scaling, and with the softmax factor that goes with it."""
-    kind = keys.get("rope.scaling.type", word, "linear", "scaling" if "rope.scaling.type" in keys else None)
+    kind = keys.get("rope.scaling.type", lowercase, "linear", "scaling" if "rope.scaling.type" in keys else None)
     if kind not in _TYPES:
         raise RopeError(f"{keys.prefix}rope.scaling.type is {kind!r}: it must be one of {', '.join(_TYPES)}")
     if FIXED not in tensors and (kind == "longrope" or tensors) and not (SHORT in tensors and LONG in tensors):
         raise RopeError(f"longrope needs the tensors {SHORT} and {LONG}, and the file lacks one: convert it again")
 
-    if architecture.divisors and FIXED not in tensors:
+    if architecture.needs_divisors and FIXED not in tensors:
         raise RopeError(f"the file lacks the tensor {FIXED}, which says which pairs turn: give the whole model's file")
     if (
-        keys.prefix in ("phi3.", "phimoe.")
+        keys.architecture in ("phi3", "phimoe")
         and not tensors
-        and original_length(keys) < keys.need("context_length", count)
+        and original_length(keys) < keys.require("context_length", count)
     ):
         raise RopeError(f"the file's context is extended, but it lacks the tensor {LONG}: convert it again")
 
     factor_key = next((key for key in ("rope.scaling.factor", "rope.scale_linear") if key in keys), None)
-    factor = (keys.need(factor_key, non_negative, "factor") if factor_key and kind != "none" else 0) or 1.0
-    gain = keys.need("rope.scaling.attn_factor", positive, "amplitude") if "rope.scaling.attn_factor" in keys else 1.0
+    factor = (keys.require(factor_key, non_negative, "factor") if factor_key and kind != "none" else 0) or 1.0
+    gain = (
+        keys.require("rope.scaling.attn_factor", positive, "amplitude") if "rope.scaling.attn_factor" in keys else 1.0
+    )
     scheme: Scaling | None = Linear(factor) if factor != 1 else None
     if kind == "yarn":
         scheme = _yarn(keys, architecture, factor, gain)
@@ -52,7 +55,7 @@ def scaled(plain: Rope, keys: Keys, architecture: Architecture, tensors: Mapping
     if keys.get("rope.scaling.alpha", non_negative, 0.0):
         if scheme is not None:
             raise RopeError(f"{keys.prefix}rope.scaling.alpha cannot be combined with {kind} scaling")
-        scheme = NTK(keys.need("rope.scaling.alpha", positive, "alpha"))
+        scheme = NTK(keys.require("rope.scaling.alpha", positive, "alpha"))
     rope = replace(plain, scaling=scheme)
     if architecture.softmax_gain and (rope.amplitude != 1 or (kind != "yarn" and factor * gain != 1)):
         keys.notes.append(
@@ -72,14 +75,14 @@ def scaled(plain: Rope, keys: Keys, architecture: Architecture, tensors: Mapping
         return np.multiply(each(name, values, positive), slowdown, dtype=np.float64)
 
     if FIXED in tensors or not tensors:
-        return _named(plain, divisors(FIXED) if tensors else slowdown, amplitude)
+        return _recognise_scheme(plain, divisors(FIXED) if tensors else slowdown, amplitude)
     keys.notes.append("llama.cpp chooses the long factors by the size of its context, not by the length of a sequence")
-    lengths = original_length(keys), keys.need("context_length", integer)
+    lengths = original_length(keys), keys.require("context_length", integer)
     short, long = divisors(SHORT).tolist(), divisors(LONG).tolist()
     return replace(plain, scaling=LongRoPE(short, long, *lengths, amplitude, amplitude))
 
 
-def _yarn(keys: Keys, architecture: Architecture, factor: float, gain: float) -> YaRN:
+def _yarn(keys: Metadata, architecture: Architecture, factor: float, gain: float) -> YaRN:
     extrapolation = keys.get("rope.scaling.yarn_ext_factor", finite, -1.0)
     log_multiplier = keys.get("rope.scaling.yarn_log_multiplier", non_negative, 0.0)
     all_dim = round(log_multiplier * 10, 12) if architecture.softmax_gain else log_multiplier
@@ -117,15 +120,15 @@ def _yarn(keys: Keys, architecture: Architecture, factor: float, gain: float) ->
     return yarn if amplitude * gain == usual else replace(yarn, amplitude=amplitude * gain)
 
 
-def _amplitude(keys: Keys, architecture: Architecture, usual: float) -> float:
+def _amplitude(keys: Metadata, architecture: Architecture, usual: float) -> float:
     """The converter stores `attention_factor`, which replaces the amplitude, and `attn_factor` under one key."""
     if "rope.scaling.amplitude" in keys:
-        stored = keys.need("rope.scaling.amplitude", positive, "amplitude")
+        stored = keys.require("rope.scaling.amplitude", positive, "amplitude")
         return usual if math.isclose(stored, usual, rel_tol=1e-6) else stored
     key = "rope.scaling.yarn_attn_factor"
     if key not in keys:
         return usual
-    stored = keys.need(key, positive, "amplitude")
+    stored = keys.require(key, positive, "amplitude")
     if "yarn_ext_factor" in architecture.yarn_keys:  # Grok's converter only ever stores the multiplier
         return usual * stored
     # Only one meaning makes sense of a value that is YaRN's own amplitude, or that cancels it.
@@ -139,10 +142,10 @@ def _amplitude(keys: Keys, architecture: Architecture, usual: float) -> float:
     )
 
 
-def _named(plain: Rope, divisors: Floats, amplitude: float) -> Rope:
+def _recognise_scheme(plain: Rope, divisors: Floats, amplitude: float) -> Rope:
     """The scheme that converters turn into these divisors, if it is one of their two, or else the divisors."""
     rope = replace(plain, scaling=PerPair(divisors.tolist(), amplitude))
-    # A pair that stands still is written with a divisor of 1e30.
+    # A pair of frequency zero is written with a divisor of 1e30.
     stopped = divisors > 1e20
     known = (
         Proportional(float(np.mean(~stopped)), float(divisors[0]))

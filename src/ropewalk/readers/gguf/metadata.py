@@ -1,12 +1,12 @@
 """Typed access to the metadata of one GGUF architecture."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ropewalk.errors import RopeError, each, integer
-from ropewalk.readers.keys import nearest, show
+from ropewalk.readers.keys import Check, Entry, nearest, show
 from ropewalk.readers.reading import Origin
-from ropewalk.readers.vocabulary import spelling, topic, why_inert
+from ropewalk.readers.vocabulary import snake_case, topic, why_inert
 
 T = TypeVar("T")
 
@@ -26,22 +26,15 @@ def count(name: str, value: Any) -> int:
     return integer(name, int(value) if isinstance(value, bool) else value, minimum=0)
 
 
-def word(name: str, value: Any) -> str:
-    """`value` as a lower-case string."""
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, got {type(value).__name__}")
-    return value.lower()
-
-
 def _unpadded(value: Any) -> Any:
     return [item for item in value if item] if isinstance(value, list) else value
 
 
-class Keys:
+class Metadata:
     """The keys that start with the architecture's name, without it. Collects where each value came from."""
 
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
-        self.prefix = f"{architecture}."
+        self.architecture, self.prefix = architecture, f"{architecture}."
         self.values = {key[len(self.prefix) :]: value for key, value in metadata.items() if key.startswith(self.prefix)}
         self.origins: dict[str, Origin] = {}
         self.notes: list[str] = []
@@ -76,7 +69,7 @@ class Keys:
         """Why each unused key that may bear on positions has no effect. Raises `RopeError` where that is not known."""
         inert = {}
         for key, value in self.values.items():
-            if key in self.used or (about := topic(name := spelling(key))) is None:
+            if key in self.used or (about := topic(name := snake_case(key))) is None:
                 continue
             if key in _KNOWN:
                 reason = "no layer's rope depends on it"
@@ -95,36 +88,33 @@ class Keys:
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
-    def need(self, key: str, check: Callable[[str, Any], T], origin: str | None = None) -> T:
+    def require(self, key: str, check: Check[T], origin: str | None = None) -> T:
         """The value of `key` after `check`. With `origin`, it is recorded under that name."""
         if key not in self:
             raise RopeError(f"the file has no {self.prefix}{key}")
         self.used.add(key)
-        try:
-            value = check(self.source(key), self.values[key])
-        except TypeError as error:  # in a file, a wrong type is a bad value
-            raise RopeError(str(error)) from None
+        value = Entry(self.values[key], self.source(key)).checked(check)
         if origin:
             self.origins[origin] = Origin(value, self.source(key))
         return value
 
-    def get(self, key: str, check: Callable[[str, Any], T], default: T, origin: str | None = None) -> T:
-        """As `need`, with a default."""
+    def get(self, key: str, check: Check[T], default: T, origin: str | None = None) -> T:
+        """As `require`, with a default."""
         if key in self:
-            return self.need(key, check, origin)
+            return self.require(key, check, origin)
         if origin:
             self.origins[origin] = Origin(default, "llama.cpp's default")
         return default
 
     def counts(self, key: str) -> tuple[int, ...]:
         """A list of counts or flags."""
-        return self.need(key, lambda name, values: each(name, values, count))
+        return self.require(key, lambda name, values: each(name, values, count))
 
     def per_layer(self, key: str, layers: int) -> tuple[int, ...] | None:
         """`[layers]` counts or flags from a list or from one value for all. None without the key."""
         if key not in self:
             return None
-        values = self.counts(key) if isinstance(self.values[key], list) else (self.need(key, count),) * layers
+        values = self.counts(key) if isinstance(self.values[key], list) else (self.require(key, count),) * layers
         if len(values) < layers:
             raise RopeError(f"{self.prefix}{key} has {len(values)} entries for {layers} layers")
         return values[:layers]
