@@ -41,10 +41,16 @@ def to_config(rope: Any) -> dict[str, Any]:
         config["llama_4_scaling_beta"], length = rope.query_scaling
         if config.setdefault(ORIGINAL, length) != length:
             _refuse(f"query_scaling={rope.query_scaling}", f"it shares the scheme's length, {config[ORIGINAL]}")
-    gain = yarn_gain(config.get("factor", 1), config.get("mscale_all_dim", 0))
-    if rope.softmax_scale_factor != 1 and not math.isclose(rope.softmax_scale_factor, gain * gain):
+    gain = softmax_gain(config.get("factor", 1), config.get("mscale_all_dim", 0))
+    if rope.softmax_scale_factor != 1 and not math.isclose(rope.softmax_scale_factor, gain):
         _refuse(f"softmax_scale_factor={rope.softmax_scale_factor}", "it follows only from YaRN's mscale_all_dim")
     return config
+
+
+def softmax_gain(factor: float, mscale_all_dim: float) -> float:
+    """What `mscale_all_dim` multiplies the softmax scale by under latent attention: the gain on queries and on keys."""
+    gain = yarn_gain(factor, mscale_all_dim)
+    return gain * gain  # overflows to inf, which Rope refuses, where ** would raise
 
 
 def _refuse(what: str, why: str) -> NoReturn:

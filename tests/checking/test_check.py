@@ -329,3 +329,9 @@ def test_the_probe_recovers_a_rope():
     assert replace(found.to_rope(), base=rope.base, scaling=rope.scaling) == rope
     with pytest.raises(NotARotation, match="not a rotation: channel 0 is lost"):
         probe(lambda x, p: 0 * x, 8)
+
+
+@pytest.mark.parametrize("factor", [{"softmax_scale_factor": 2}, {"query_scaling": (0.1, 64)}])
+def test_a_pass_says_that_attentions_factors_were_not_checked(factor):
+    result = rw.check(lambda x, positions: rw.Rope(8)(x, positions=positions, layout="thd"), rw.Rope(8, **factor))
+    assert result.ok and "attention must apply" in str(result)

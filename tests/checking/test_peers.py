@@ -88,6 +88,7 @@ def test_jax_clamps_an_index_past_its_table():
     rope = rw.Rope(16)
     table = jnp.exp(1j * jnp.arange(512)[:, None] * jnp.asarray(rope.inv_freq, jnp.float32))
 
+    @pytest.importorskip("jax").jit  # one compilation for each shape, instead of one for each operation too
     def fn(x, positions):
         turned = (x[..., :8] + 1j * x[..., 8:]) * table[positions][:, None]
         return jnp.concatenate([turned.real, turned.imag], -1)

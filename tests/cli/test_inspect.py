@@ -124,8 +124,14 @@ def test_a_configs_strings_stay_text(run, tmp_path):
         assert "\x1b" not in out + err
 
 
-@pytest.mark.parametrize("content", ["{", '{"model_type": "bert"}'])
-def test_bad_input_gives_one_line_and_status_2(tmp_path, content):
-    (tmp_path / "config.json").write_text(content)
+def test_bad_input_gives_one_line_and_status_2(run, tmp_path):
+    status, out, err = run({"model_type": "bert"})
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    (tmp_path / "config.json").write_text("{")
     done = subprocess.run([sys.executable, "-m", "ropewalk", "inspect", tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_only_the_advice_is_respelled_as_an_option(run):
+    _, _, err = run({"model_type": "llama", "rope_freq_base": "this or base=3"})
+    assert "'this or base=3'" in err and "pass --base as" in err

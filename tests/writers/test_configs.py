@@ -184,6 +184,11 @@ def test_text_from_a_config_stays_text(extend, saved):
         (QWEN, "4096m -o long --method stepwise", "past the limit"),
         (QWEN | {"rope_scaling": {"type": "linear", "factor": 2}}, "64k -o long.json", "model's own Linear"),
         ({"model_type": "gptj"}, "64k -o long.json", "does not follow rope_scaling"),
+        (
+            {"model_type": "gptj", "rope_scaling": {"type": "linear", "factor": 2}},
+            "64k -o long.json --method linear",
+            "does not follow rope_scaling",
+        ),
         ({"model_type": "gpt2"}, "64k -o long.json", "does not use RoPE"),
         (CHATGLM, "64k -o long.json", "ignores rope_scaling"),
     ],

@@ -153,3 +153,14 @@ def test_a_failed_copy_leaves_the_source_whole(extend, snapshot, tmp_path, monke
     monkeypatch.setattr(shutil, "copyfileobj", fail)
     extend(source, "256k", "-o", source, "--force", status=status)
     assert snapshot() == before
+
+
+def test_an_architecture_that_llama_cpp_never_scales_is_refused(extend, tmp_path):
+    assert "ignores the base" in extend(write_gguf(tmp_path / "model.gguf", "cogvlm"), "256k", status=2).err
+
+
+def test_an_absurd_count_of_parts_is_refused(extend, tmp_path):
+    tensors, general = {"rope_freqs": llama3_divisors()}, {"split.count": 10**5}
+    assert (
+        "limit" in extend(write_gguf(tmp_path / "model.gguf", tensors=tensors, general=general), "256k", status=2).err
+    )

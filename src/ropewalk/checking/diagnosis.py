@@ -99,6 +99,8 @@ def _diagnose(found: Probe, rope: Rope, asked: int, must_reach: bool) -> CheckRe
             faults.append(Fault("too short", f"{detail}; if its table is meant to end there, pass length="))
         else:
             notes.append(detail)
+    if not faults and (rope.softmax_scale_factor != 1 or rope.query_scaling):
+        notes.append("the rope's softmax_scale_factor and query_scaling were not checked: attention must apply them")
     error = None if faults else _largest_error(found, rope)
     return CheckResult(tuple(faults), error, found.length, tuple(notes))
 

@@ -1,7 +1,5 @@
 """`ropewalk inspect`: what a checkpoint's RoPE is, and how that is known."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from enum import StrEnum
@@ -12,16 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from ropewalk.axes import Axial
-from ropewalk.cli.output import console, plain
+from ropewalk.cli.output import console, plain, print_json
 from ropewalk.cli.wavelengths import bands, draw, rope_when_long
 from ropewalk.errors import RopeError
 from ropewalk.readers import Group, Reading, read
 from ropewalk.readers.keys import show
+from ropewalk.readers.overrides import Override, OverrideError
 from ropewalk.readers.reading import spans
 from ropewalk.rope import Rope
 
 _MAX_GROUPS, _MAX_INERT = 24, 40
-_KEYWORD = re.compile(r'\b(pass|or|and) (pairing|head_dim|base)=(?:"?(\w+)"?)?')
 
 
 class Pairing(StrEnum):
@@ -47,26 +45,23 @@ def inspect(
     overrides = {"pairing": pairing and pairing.value, "head_dim": head_dim, "base": base}
     try:
         reading = read(source, part=part, revision=revision, subfolder=subfolder, **overrides)
-    except RopeError as error:
-        raise RopeError(_KEYWORD.sub(_as_option, str(error))) from error
+    except OverrideError as error:
+        raise RopeError(error.message(_as_option)) from error
     if plot is not None:
         draw(reading, plot, force)
     if as_json:
-        print(json.dumps(_report(source, reading), indent=2, default=_as_json))
+        print_json(_report(source, reading))
     elif reading.why_no_rope:
         print(plain(reading.why_no_rope))
     else:
         _print(source, reading)
 
 
-def _as_option(remedy: re.Match[str]) -> str:
-    """A keyword that an error recommends, as this command spells it."""
-    return f"{remedy[1]} --{remedy[2].replace('_', '-')} {remedy[3] or ''}".rstrip()
-
-
-def _as_json(value: Any) -> Any:
-    """An array as a list, and a scheme inside another as its repr."""
-    return value.tolist() if hasattr(value, "tolist") else repr(value)
+def _as_option(override: Override) -> str:
+    """An override that an error recommends, as this command's option if it has one."""
+    if override.name not in ("pairing", "head_dim", "base"):
+        return str(override)
+    return f"--{override.name.replace('_', '-')} {override.value or ''}".rstrip()
 
 
 def _report(source: str, reading: Reading) -> dict[str, Any]:

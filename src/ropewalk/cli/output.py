@@ -1,8 +1,10 @@
 """What the commands share: printing text from a user's file, progress, and plots."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +38,31 @@ def plain(value: object) -> str:
     red \x1b[31m
     """
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+
+
+def print_json(report: dict[str, Any]) -> None:
+    """Print indented JSON with each list of numbers on one line. Arrays become lists, and other objects their repr.
+
+    `json.dumps(indent=...)` encodes in Python, which takes seconds for the frequencies of many wide layers.
+    """
+    encode = json.JSONEncoder(default=lambda value: value.tolist() if hasattr(value, "tolist") else repr(value)).encode
+    encode_once = cache(encode)  # groups of layers often share their long tuples of factors
+
+    def pieces(value: Any, indent: str) -> Iterator[str]:
+        if isinstance(value, dict) and value:
+            brackets, items = "{}", [(f"{encode(key)}: ", item) for key, item in value.items()]
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], dict | str):
+            brackets, items = "[]", [("", item) for item in value]
+        else:
+            yield encode_once(value) if isinstance(value, tuple) and len(value) > 64 else encode(value)
+            return
+        for index, (label, item) in enumerate(items):
+            yield f"{',' if index else brackets[0]}\n{indent}  {label}"
+            yield from pieces(item, indent + "  ")
+        yield f"\n{indent}{brackets[1]}"
+
+    sys.stdout.writelines(pieces(report, ""))
+    print()
 
 
 def plot_text(value: object) -> str:

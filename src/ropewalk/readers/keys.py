@@ -16,10 +16,6 @@ T = TypeVar("T")
 Check: TypeAlias = Callable[[str, Any], T]
 
 
-class MissingValue(RopeError):
-    """The source lacks a value, and the message ends with the override that supplies it."""
-
-
 class Entry(NamedTuple):
     """One value of a config, or of a family's defaults."""
 

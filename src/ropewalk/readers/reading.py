@@ -17,6 +17,14 @@ class Origin(NamedTuple):
     source: str
 
 
+class Cause(NamedTuple):
+    """The config key that transformers reads differently."""
+
+    key: str
+    value: Any = None
+    """The key's value, where only that value is misread. None where the key is, whatever it holds."""
+
+
 @dataclass(frozen=True)
 class Group:
     """Layers that rotate alike."""
@@ -43,12 +51,17 @@ class Reading:
     groups: tuple[Group, ...]
     notes: tuple[str, ...] = ()
     """What else a user should know, such as keys that were overridden or have no effect."""
-    differences: tuple[str, ...] = ()
-    """Where transformers reads the same file differently."""
+    differences_by_cause: Mapping[Cause, str] = field(default_factory=dict)
+    """Where transformers reads the same file differently, with a sentence for each."""
     counted: bool = True
     """False if the source does not say how many layers there are; `groups` then describes a single one."""
     inert: Mapping[str, str] = field(default_factory=dict)
     """The keys that look as if they bore on positions, each with the reason why it has no effect."""
+
+    @property
+    def differences(self) -> tuple[str, ...]:
+        """The sentences of `differences_by_cause`."""
+        return tuple(self.differences_by_cause.values())
 
     @property
     def layers(self) -> list[Rope | None]:

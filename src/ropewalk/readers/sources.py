@@ -70,10 +70,11 @@ def locate_part(
 def is_gguf(path: Path) -> bool:
     """Whether the file is GGUF by its name or its first bytes."""
     # A pipe can be read only once, and GGUF needs a real file anyway.
-    return path.suffix.lower() == ".gguf" or (path.is_file() and _head(path, 4) == b"GGUF")
+    return path.suffix.lower() == ".gguf" or (path.is_file() and read_head(path, 4) == b"GGUF")
 
 
-def _head(path: Path, size: int) -> bytes:
+def read_head(path: Path, size: int = 32) -> bytes:
+    """The first `size` bytes of a file."""
     try:
         with path.open("rb") as file:
             return file.read(size)
@@ -81,15 +82,25 @@ def _head(path: Path, size: int) -> bytes:
         raise RopeError(f"cannot read {path}: {error.strerror}") from error
 
 
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    """Raise `RopeError` if the file that starts with `head` is what a clone without Git LFS leaves."""
+    if head.startswith(b"version https://git-lfs"):
+        raise RopeError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+def refuse_placeholder(path: Path, head: bytes) -> None:
+    """As `refuse_lfs_pointer`, and for a saved web page. Not for safetensors, which may start with any byte."""
+    refuse_lfs_pointer(path, head)
+    if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"<"):
+        raise RopeError(f"{path} is a web page, not the file itself: download it from its raw or resolve link")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
-    data = _head(path, MAX_BYTES + 1)
+    data = read_head(path, MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise RopeError(f"{path} is past the limit of {MAX_BYTES >> 20} MiB for a config: is it a weights file?")
-    if data.startswith(b"version https://git-lfs"):
-        raise RopeError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
-    if data.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"<"):
-        raise RopeError(f"{path} is a web page, not the file itself: download it from its raw or resolve link")
+    refuse_placeholder(path, data)
     if data.count(b",") + data.count(b"[") + data.count(b"{") > MAX_VALUES:
         raise RopeError(f"{path} is past the limit of {MAX_VALUES} values for a config")
     try:
@@ -131,8 +142,15 @@ def as_mapping(source: Any) -> Mapping[str, Any]:
         config = {key: value for key, value in config.items() if key != "auto_map"}
     level: list[Any] = [config]
     for _ in range(MAX_DEPTH):
-        children = (child for item in level for child in (item.values() if isinstance(item, Mapping) else item))
-        level = list({id(child): child for child in children if isinstance(child, _CONTAINERS) and child}.values())
+        level = list({id(child): child for item in level for child in _nested(item)}.values())
     if level:
         raise RopeError(f"the config is nested past the limit of {MAX_DEPTH} levels")
     return config
+
+
+def _nested(container: Any) -> list[Any]:
+    """The non-empty dicts and lists directly inside `container`."""
+    values = container.values() if isinstance(container, Mapping) else container
+    if not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, values))):  # quick on long lists of numbers
+        return []
+    return [value for value in values if isinstance(value, _CONTAINERS) and value]

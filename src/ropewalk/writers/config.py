@@ -11,6 +11,7 @@ from ropewalk.errors import RopeError
 from ropewalk.methods import Blend, Native
 from ropewalk.readers import Reading, read
 from ropewalk.readers.config.model import find_model
+from ropewalk.readers.config.scopes import is_nested
 from ropewalk.readers.keys import Evidence, whole_number
 from ropewalk.rope import Rope
 from ropewalk.rope_parameters import ORIGINAL
@@ -55,7 +56,7 @@ def native_context(config: Mapping[str, Any]) -> Native:
         raise RopeError(f"only a text model's config.json can be extended, and this describes {model.family.name}")
     rotating = [group for group in reading.groups if group.rope is not None]
     sliding = [group for group in rotating if group.kind == "sliding_attention"]
-    separate = model.family.scaled_layer_types is not None or _by_kind(model.config.get(_key(model.config)))
+    separate = model.family.scaled_layer_types is not None or is_nested(model.config.get(_rope_dict_key(model.config)))
     local = [layer for group in sliding for layer in group.layers] if separate and len(sliding) < len(rotating) else []
     return Native(tuple(reading.layers), _declared_length(config), frozenset(local), model.family.scales_softmax)
 
@@ -74,7 +75,7 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
     """
     model = find_model(config)
     text = model.config
-    key = _key(text)
+    key = _rope_dict_key(text)
     changes: dict[str, Any] = {LONGEST: max(length, _declared_length(config))}
     changes |= {name: length for name in _OTHER_LENGTHS if type(text.get(name)) in (int, float) and text[name] < length}
     reading = read(config)
@@ -84,13 +85,13 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
         if rope is None or (own is not None and own.at_length(1) == rope == own.at_length(length)):
             continue
         old = changes.get(key, text.get(key)) or {}
-        kind = _label(model.family.labels, group.kind)
+        kind = model.family.label(group.kind)
         new = _parameters(rope, _of_kind(old, kind))
         # transformers drops rope_parameters beside rope_scaling, and the base with it.
         outside = key == "rope_scaling" and "rope_theta" not in old and not text.get("rope_parameters")
         if outside and new["rope_theta"] == rope.base:
             del new["rope_theta"]
-        changes[key] = {**old, kind: new} if _by_kind(old) else new
+        changes[key] = {**old, kind: new} if is_nested(old) else new
         if ORIGINAL in text and ORIGINAL in new:
             changes[ORIGINAL] = new[ORIGINAL]
     try:
@@ -100,9 +101,10 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
     for index, (wanted, found) in enumerate(zip(layers, read_back.layers, strict=True)):
         if wanted and not (found and all(alike(wanted, found.at_length(n)) for n in (1, length))):
             raise RopeError(f"this family's config cannot express the scaling: layer {index} would load as {found!r}")
-    for difference in read_back.differences:
-        if difference not in reading.differences:
-            raise RopeError(f"this family's config cannot express the scaling: {difference.partition(', but')[0]}")
+    for cause, difference in read_back.differences_by_cause.items():
+        # A difference that the source has already is tolerated, unless transformers ignores the very key just written.
+        if cause not in reading.differences_by_cause or cause.key in changes:
+            raise RopeError(f"this family's config cannot express the scaling: {difference}")
     return changes
 
 
@@ -112,18 +114,18 @@ def loaded_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     There a RoPE dict replaces the old one whole, so unlike in a file it must repeat the base and the rotated fraction.
     """
     model = find_model(config)
-    text, labels = model.config, model.family.labels
-    old = text.get(_key(text)) or {}
+    text = model.config
+    old = text.get(_rope_dict_key(text)) or {}
     by_kind = {}
     for group in read(config).groups:
         if rope := group.rope:
             partial = (
                 {"partial_rotary_factor": rope.rotary_dim / rope.head_dim} if rope.rotary_dim < rope.head_dim else {}
             )
-            kind = _label(labels, group.kind)
+            kind = model.family.label(group.kind)
             by_kind[kind] = partial | _parameters(rope, _of_kind(old, kind))
     first = next(iter(by_kind.values()))
-    nested = _by_kind(old) or model.family.kind_defaults or any(other != first for other in by_kind.values())
+    nested = is_nested(old) or model.family.kind_defaults or any(other != first for other in by_kind.values())
     lengths = {name: text[name] for name in _OTHER_LENGTHS if text.get(name)}
     return {"rope_parameters": by_kind if nested else first, LONGEST: _declared_length(config), **lengths}
 
@@ -151,21 +153,12 @@ def with_keys(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str
     return result
 
 
-def _key(text: Mapping[str, Any]) -> str:
+def _rope_dict_key(text: Mapping[str, Any]) -> str:
     return "rope_parameters" if text.get("rope_parameters") and not text.get("rope_scaling") else "rope_scaling"
 
 
-def _label(labels: Mapping[str, str], kind: str) -> str:
-    """The key of a kind of layer in a nested RoPE dict."""
-    return labels.get(kind, labels.get("*", kind))
-
-
-def _by_kind(parameters: Any) -> bool:
-    return isinstance(parameters, Mapping) and any(isinstance(value, Mapping) for value in parameters.values())
-
-
 def _of_kind(parameters: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
-    return parameters.get(kind) or {} if _by_kind(parameters) else parameters
+    return parameters.get(kind) or {} if is_nested(parameters) else parameters
 
 
 def _parameters(rope: Rope, old: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,9 +124,7 @@ def _check_weights(source: Path, names: list[str]) -> None:
             for shard in sorted(set(map(str, shards.values())) - set(names)) if isinstance(shards, dict) else ():
                 raise RopeError(f"{source / name} lists {shard[:200]}, which is missing: finish the download")
         elif _matches(name, _WEIGHTS):
-            with (source / name).open("rb") as file:
-                if file.read(32).startswith(b"version https://git-lfs"):
-                    raise RopeError(f"{source / name} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+            sources.refuse_lfs_pointer(source / name, sources.read_head(source / name))
 
 
 def _refuse_leftovers(folder: Path, names: list[str]) -> None:

@@ -1,7 +1,6 @@
 """A GGUF file with a static extension in its metadata, and every other byte as it was."""
 
 import math
-import re
 import struct
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +14,9 @@ from ropewalk.errors import RopeError
 from ropewalk.extras import require
 from ropewalk.methods import Native
 from ropewalk.readers import read
-from ropewalk.readers.gguf.file import read_contents, read_part
+from ropewalk.readers.gguf import usual_name
+from ropewalk.readers.gguf.architectures import ARCHITECTURES
+from ropewalk.readers.gguf.file import part_paths, read_contents, read_part
 from ropewalk.readers.gguf.header import Header
 from ropewalk.scaling import YaRN
 from ropewalk.writers import files
@@ -29,7 +30,6 @@ from gguf import GGUFEndian, GGUFValueType, GGUFWriter  # noqa: E402
 _HEADER = 24
 """Bytes before the first key: the magic, the version, and the counts of tensors and of keys."""
 _TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
-_PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _FLOAT32_ERROR = 1e-5
 
 
@@ -41,9 +41,11 @@ class GGUFModel:
         if reading.why_no_rope:
             raise RopeError(reading.why_no_rope)
         self.architecture = str(reading.model_type)
+        if ARCHITECTURES[usual_name(self.architecture)].fixed_base:
+            raise RopeError(f"llama.cpp ignores the base and the scaling of a {self.architecture} file")
         self.sliding = sliding_layers(reading)
         count = self._contents.metadata.get("split.count")
-        self.parts = _parts(path, count) if isinstance(count, int) and count > 1 else [path]
+        self.parts = part_paths(path, count) if isinstance(count, int) and count > 1 else [path]
         declared = self._stored("context_length")
         if not (isinstance(declared, int) and declared > 0):
             raise RopeError(f"{path} has no context_length, so the trained length is unknown")
@@ -66,7 +68,7 @@ class GGUFModel:
 
     def write(self, extension: StaticExtension, path: Path, force: bool) -> list[Path]:
         """Write the extended model at `path`, or in as many parts as the source has, and return their paths."""
-        targets = _parts(path, len(self.parts)) if len(self.parts) > 1 else [path]
+        targets = part_paths(path, len(self.parts)) if len(self.parts) > 1 else [path]
         if not force:
             files.refuse_existing(targets)
         for part in self.parts:
@@ -114,11 +116,6 @@ class GGUFModel:
         own = next((type(rope.scaling).__name__ for rope in self.native.layers if rope and rope.scaling), None)
         where = f"on top of the model's own {own} scaling" if own else f"in the {self.architecture} architecture"
         return f"a GGUF file cannot express {method} {where}" + (": use --method linear" if own == "Linear" else "")
-
-
-def _parts(path: Path, count: int) -> list[Path]:
-    stem = _PART.sub("", path.name)
-    return [path.with_name(f"{stem}-{index:05}-of-{count:05}.gguf") for index in range(1, count + 1)]
 
 
 def _wide_types(value: Any) -> tuple[GGUFValueType, GGUFValueType | None]:

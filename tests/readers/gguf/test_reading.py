@@ -222,3 +222,16 @@ def test_the_table_has_every_architecture_of_the_gguf_package():
     # llama.cpp names gptj, but cannot run it.
     assert set(gguf.MODEL_ARCH_NAMES.values()) - {*ARCHITECTURES, *REFUSED} <= {"gptj"}
     assert not ARCHITECTURES.keys() & REFUSED.keys()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "plain", "ignored", "note"),
+    [
+        ("cogvlm", {}, {"rope.freq_base": 5e5}, "base 10000 and no scaling"),
+        ("cogvlm", {}, YARN, "base 10000 and no scaling"),
+        ("glm-dsa", DEEPSEEK, {"rope.scaling.yarn_log_multiplier": 0.1}, "yarn_log_multiplier"),
+    ],
+)
+def test_a_key_that_one_architecture_ignores_has_a_note(file, architecture, plain, ignored, note):
+    assert note not in str(read(file(architecture, plain)).notes)
+    assert note in str(read(file(architecture, plain | ignored)).notes)

@@ -12,6 +12,7 @@ from ropewalk.readers import load
 from ropewalk.readers.config import schemes
 from ropewalk.readers.keys import boolean, file_entries, mapping, renamed, show, whole_number
 from ropewalk.rope import Pairing, Rope
+from ropewalk.rope_parameters import MAXIMUM
 from ropewalk.scaling import DynamicNTK, Linear, LongRoPE, Proportional, YaRN
 
 DEFAULT_SECTIONS = (24, 20, 20)
@@ -104,7 +105,7 @@ def read_tables(
 
 
 def _read_table(plain: Rope, max_position: int, keys: Mapping[str, Any]) -> Table:
-    config = {schemes.MAXIMUM: max_position, "rope_scaling": {k: v for k, v in keys.items() if k not in _OWN_KEYS}}
+    config = {MAXIMUM: max_position, "rope_scaling": {k: v for k, v in keys.items() if k not in _OWN_KEYS}}
     arguments = {name: getattr(plain, name) for name in ("head_dim", "rotary_dim", "base", "pairing", "axes")}
     rope = load(config, **arguments)
     _refuse_conflicts(rope, keys)

@@ -9,9 +9,10 @@ from ropewalk.errors import RopeError
 from ropewalk.readers.config.audit import Audit
 from ropewalk.readers.config.differences import differences
 from ropewalk.readers.config.layers import Layer, count_layers, find_layers
-from ropewalk.readers.config.model import PAIRING_ADVICE, Model, find_model, unknown_type
+from ropewalk.readers.config.model import Model, find_model, unknown_type
 from ropewalk.readers.config.rotation import read_layer
-from ropewalk.readers.keys import Entry, Evidence, MissingValue
+from ropewalk.readers.keys import Entry, Evidence
+from ropewalk.readers.overrides import PAIRING_ADVICE, MissingValue, Override, OverrideError, in_unknown_model
 from ropewalk.readers.reading import Group, Reading
 
 MAX_SETTINGS = 128
@@ -33,11 +34,10 @@ def read_config(
     try:
         reading = _read_and_audit(model, {**overrides, "pairing": "half"}, compare=False)
     except RopeError as error:
-        besides = " and pairing=" if isinstance(error, MissingValue) else ""
-        raise RopeError(f"{unknown_type(model)}, and {error}{besides}") from None
+        raise in_unknown_model(unknown_type(model), error) from None
     if reading.why_no_rope:
         return reading
-    raise RopeError(f"{unknown_type(model)}, and {PAIRING_ADVICE}")
+    raise OverrideError(f"{unknown_type(model)}, and ", *PAIRING_ADVICE)
 
 
 def _read_and_audit(model: Model, overrides: Mapping[str, Any], compare: bool) -> Reading:
@@ -45,7 +45,7 @@ def _read_and_audit(model: Model, overrides: Mapping[str, Any], compare: bool) -
     try:
         reading = read_model(model, overrides, evidence)
     except MissingValue:
-        _require_base(model, overrides, evidence, " and head_dim=")
+        _require_base(model, overrides, evidence, " and ", Override("head_dim"))
         raise
     if reading.why_no_rope:
         return reading
@@ -69,15 +69,15 @@ def _read_and_audit(model: Model, overrides: Mapping[str, Any], compare: bool) -
     return replace(
         reading,
         notes=tuple(dict.fromkeys(notes))[:_MAX_NOTES],
-        differences=tuple(dict.fromkeys(departures)),
+        differences_by_cause=dict(departures),
         inert={key: reason for key, reason in inert.items() if key not in evidence.seen},
     )
 
 
-def _require_base(model: Model, overrides: Mapping[str, Any], evidence: Evidence, besides: str = "") -> None:
+def _require_base(model: Model, overrides: Mapping[str, Any], evidence: Evidence, *more: str | Override) -> None:
     if not (model.known or "base" in overrides or evidence.used & _BASES):
         raise MissingValue(
-            f"without rope_theta the model may not use RoPE at all: if its code does, pass base={besides}"
+            "without rope_theta the model may not use RoPE at all: if its code does, pass ", Override("base"), *more
         )
 
 

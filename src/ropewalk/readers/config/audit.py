@@ -12,6 +12,7 @@ from ropewalk.readers.config.layers import LAYER_KEYS, PER_LAYER_KEYS
 from ropewalk.readers.config.model import ALIASES, Model
 from ropewalk.readers.config.scopes import KIND_KEYS, ROPE_DICT_KEYS
 from ropewalk.readers.keys import Evidence, show
+from ropewalk.readers.overrides import Override, OverrideError
 from ropewalk.readers.reading import Reading
 from ropewalk.readers.vocabulary import Topic, affirms_rope, is_switch, snake_case, topic, why_inert
 from ropewalk.rope import Rope
@@ -102,11 +103,10 @@ class Audit:
 
     def _why_inert(self, key: str, value: Any, about: str) -> str | None:
         family, name = self.model.family, snake_case(key)
-        stated = family.inert.get(key) or (
-            isinstance(value, str | float | int) and family.inert.get(f"{key}={show(value)}")
-        )
-        if reason := stated or why_inert(name):
+        if reason := family.inert.get(key) or why_inert(name):
             return reason
+        if key in family.inert_if and value == family.inert_if[key]["value"]:
+            return str(family.inert_if[key]["reason"])
         if about in self.overrides:
             return f"{about}= takes its place"
         own = re.sub(r"^per_layer_config\.\d+\.(?!rope_scaling)", "", key)
@@ -134,11 +134,17 @@ class Audit:
         keys = ", ".join(f"{show(key)} = {show(value)}" for key, value, _ in unknown[:4])
         keys += f" and {len(unknown) - 4} more" * (len(unknown) > 4)
         topics = dict.fromkeys(about for *_, about in unknown)
-        remedy = "if the model's code ignores that, load a copy of the config without it"
+        advice: list[str | Override] = []
         if topics.keys() <= vars(self.ropes[0]).keys():  # each is an argument of Rope
-            remedy = f"pass {' and '.join(f'{about}=' for about in topics)} as the model's code has it; or, {remedy}"
+            for about in topics:
+                advice += [" and " if advice else "pass ", Override(about)]
+            advice.append(" as the model's code has it; or, ")
         where = f"in {self.model.family.name} models" if self.model.known else "for this model"
-        return RopeError(f"{keys} may bear on positions, and has no known meaning {where}: {remedy}")
+        return OverrideError(
+            f"{keys} may bear on positions, and has no known meaning {where}: ",
+            *advice,
+            "if the model's code ignores that, load a copy of the config without it",
+        )
 
 
 def _concerns_wrapper(config: Mapping[str, Any], key: str) -> bool:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from ropewalk.readers.config.model import Model
-from ropewalk.readers.config.scopes import ROPE_DICT_KEYS
+from ropewalk.readers.config.scopes import ROPE_DICT_KEYS, is_nested
 from ropewalk.readers.keys import Evidence, show
-from ropewalk.readers.reading import Reading
+from ropewalk.readers.reading import Cause, Reading
 from ropewalk.rope_parameters import ORIGINAL
 from ropewalk.scaling import DynamicNTK, Proportional, YaRN
 
@@ -30,29 +30,38 @@ _TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proport
 
 def differences(
     model: Model, reading: Reading, evidence: Evidence, ropes_differ: Callable[[Model], bool]
-) -> Iterator[str]:
-    """One line for each. `ropes_differ` says whether a variant of the model has other ropes than `reading`."""
+) -> Iterator[tuple[Cause, str]]:
+    """Each with its cause. `ropes_differ` says whether a variant of the model has other ropes than `reading`."""
     family = model.family
     obeyed = set(family.obeyed_keys)
     if any(group.rope and isinstance(group.rope.scaling, Proportional) for group in reading.groups):
         obeyed.add("partial_rotary_factor")
-    parameters = model.config.get("rope_parameters")
-    if isinstance(parameters, Mapping) and any(isinstance(value, Mapping) for value in parameters.values()):
+    if is_nested(model.config.get("rope_parameters")):
         obeyed.add("rope_parameters")  # `obeyed_keys` speaks of a flat one
     if "rope_theta" in family.parameters and not evidence.used & set(ROPE_DICT_KEYS):
         obeyed.discard("rope_theta")  # the default dict brings its own
     for key in sorted(evidence.used & (OPTIONAL_KEYS | OPTIONAL_INNER_KEYS) - obeyed):
         if ropes_differ(_without(model, key)):
-            yield f"transformers does not follow {key} in {family.name} models, but it is applied here"
+            yield _ignored(model, key)
     for key in sorted(evidence.used & {"rotary_scaling_factor", "rotary_emb_interleaved"}):
         if model.config[key]:
-            yield f"transformers does not follow {key} in {family.name} models, but it is applied here"
+            yield _ignored(model, key)
     if model.remote_module in (family.remote_code or {}):
-        yield f"transformers runs its own code in place of {model.remote_module}, unless remote code is trusted"
-    yield from (text for key, text in family.differences.items() if key in evidence.used)
+        yield (
+            Cause("auto_map"),
+            f"transformers runs its own code in place of {model.remote_module}, unless remote code is trusted",
+        )
+    yield from ((Cause(key), text) for key, text in family.differences.items() if key in evidence.used)
     for spelled in sorted(evidence.types - {*_TYPES, *family.rope_type_aliases, *(["mrope"] if family.axes else [])}):
-        yield f"transformers does not know the rope_type {show(spelled)} in {family.name} models"
+        yield (
+            Cause("rope_type", spelled),
+            f"transformers does not know the rope_type {show(spelled)} in {family.name} models",
+        )
     yield from _misplaced(model, reading, evidence)
+
+
+def _ignored(model: Model, key: str) -> tuple[Cause, str]:
+    return Cause(key), f"transformers does not follow {key} in {model.family.name} models"
 
 
 def _without(model: Model, key: str) -> Model:
@@ -65,7 +74,7 @@ def _without(model: Model, key: str) -> Model:
     return replace(model, config=config)
 
 
-def _misplaced(model: Model, reading: Reading, evidence: Evidence) -> Iterator[str]:
+def _misplaced(model: Model, reading: Reading, evidence: Evidence) -> Iterator[tuple[Cause, str]]:
     """Keys that transformers knows, but does not look for where they stand."""
     family = model.family
     replaced = set(ROPE_DICT_KEYS) <= evidence.used and not family.kind_defaults
@@ -74,10 +83,19 @@ def _misplaced(model: Model, reading: Reading, evidence: Evidence) -> Iterator[s
         for name, (value, source) in group.origins.items():
             inner = source.removeprefix(model.path).startswith(ROPE_DICT_KEYS)
             if replaced and source.startswith(f"{model.path}rope_parameters."):
-                yield f"transformers drops rope_parameters beside rope_scaling, and so loses {source} = {show(value)}"
+                yield (
+                    Cause(source),
+                    f"transformers drops rope_parameters beside rope_scaling, and so loses {source} = {show(value)}",
+                )
             if name == "original_length" and inner and family.defaults.get(ORIGINAL, value) != value:
-                yield f"transformers replaces {source} = {value} by its outer default, {family.defaults[ORIGINAL]}"
+                yield (
+                    Cause(source, value),
+                    f"transformers replaces {source} = {value} by its outer default, {family.defaults[ORIGINAL]}",
+                )
             if name == "original_length" and source.endswith(ORIGINAL) and isinstance(scaling, DynamicNTK):
-                yield f"transformers starts dynamic scaling at max_position_embeddings, not at {source}"
+                yield Cause(source), f"transformers starts dynamic scaling at max_position_embeddings, not at {source}"
         if family.kind_defaults and isinstance(scaling, YaRN) and not scaling.truncate:
-            yield "transformers rounds YaRN's ramp in spite of truncate, when each layer type has its own RoPE dict"
+            yield (
+                Cause("truncate"),
+                "transformers rounds YaRN's ramp in spite of truncate, when each layer type has its own RoPE dict",
+            )

@@ -22,12 +22,8 @@ from ropewalk.readers.keys import (
     renamed,
     show,
 )
+from ropewalk.readers.overrides import PAIRING_ADVICE, OverrideError
 from ropewalk.readers.vocabulary import affirming_key
-
-PAIRING_ADVICE = (
-    "only a model's code says how channels pair up: "
-    'pass pairing="half" (rotate_half, as in Llama) or pairing="interleaved" (as in GPT-J)'
-)
 
 ALIASES = {
     "hidden_size": ("n_embd", "d_model"),
@@ -150,7 +146,7 @@ def find_model(config: Mapping[str, Any], part: str | None = None, allow_unknown
         name = wrapper.text
     model = Model(config, _family(name, config, wrapper), name or None, path, tuple(notes), tuple(wrappers))
     if not (model.known or allow_unknown):
-        raise RopeError(f"{unknown_type(model)}, and {PAIRING_ADVICE}")
+        raise OverrideError(f"{unknown_type(model)}, and ", *PAIRING_ADVICE)
     _refuse(model)
     return model
 

@@ -12,17 +12,17 @@ from ropewalk.readers.config.layers import NOT_ATTENTION, Layer
 from ropewalk.readers.config.model import Model
 from ropewalk.readers.config.schemes import INERT_KEYS, original_length, read_scheme, refuse_keys_not_overridden
 from ropewalk.readers.config.scopes import layer_keys, rope_dict
-from ropewalk.readers.keys import Evidence, Keys, MissingValue, Scope, boolean, list_of, show, whole_number
+from ropewalk.readers.keys import Evidence, Keys, Scope, boolean, list_of, show, whole_number
+from ropewalk.readers.overrides import MissingValue, Override, OverrideError
 from ropewalk.readers.reading import Group, Origin
 from ropewalk.rope import Rope
-from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
-from ropewalk.scaling import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN, yarn_gain
+from ropewalk.rope_parameters import MAXIMUM, ORIGINAL, softmax_gain
+from ropewalk.scaling import DynamicNTK, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN
 
 
 def read_layer(model: Model, layer: Layer, evidence: Evidence, overrides: Mapping[str, Any]) -> Group:
     """The group of `layer`, with its layer numbers left empty."""
-    labels = model.family.labels
-    label = labels.get(layer.kind, labels.get("*", layer.kind))
+    label = model.family.label(layer.kind)
     found = None if layer.why_nope else rope_dict(model, layer, label, evidence)
     if found is None:
         reason = Origin(False, layer.why_nope or f"the RoPE dict has null for {label}")
@@ -85,9 +85,11 @@ def _base(keys: Keys) -> float:
     if not keys.in_file("rope_theta") and (ratio := keys.get("rope_ratio", positive, "base")):
         # Nothing else in their configs tells ChatGLM2's long variant from its successors.
         if ratio > 1 and keys.get(MAXIMUM, whole_number) == 2048 * ratio:
-            raise RopeError(
+            raise OverrideError(
                 f"rope_ratio = {ratio:g} divides the positions in ChatGLM2 but multiplies the base in later models, "
-                f"and this looks like the former: pass base=10000 and scaling=rw.Linear({ratio:g}), or the base alone"
+                "and this looks like the former: pass ",
+                Override("base", 10000),
+                f" and scaling=rw.Linear({ratio:g}), or the base alone",
             )
         keys.evidence.origins["base"] = Origin(10000 * ratio, f"10000 * {keys.evidence.origins['base'].source}")
         return 10000 * ratio
@@ -102,7 +104,7 @@ def _head_dim(model: Model, keys: Keys) -> int:
     hidden, heads = (keys.get(name, whole_number) for name in ("hidden_size", "num_attention_heads"))
     if not (hidden and heads):
         missing = "num_attention_heads" if hidden else "hidden_size"
-        raise MissingValue(f"the config has no {missing}, nor a head_dim: pass head_dim=")
+        raise MissingValue(f"the config has no {missing}, nor a head_dim: pass ", Override("head_dim"))
     head_dim = model.family.head_multiple * hidden // heads
     keys.evidence.origins["head_dim"] = Origin(head_dim, "from hidden_size and num_attention_heads")
     return head_dim
@@ -182,9 +184,9 @@ def _attention_factors(
         else:
             mscale = keys.get("mscale_all_dim", non_negative)
         if mscale:
-            gain = yarn_gain(getattr(scaling, "factor", None) or keys.get("factor", positive) or 1, mscale)
-            factors["softmax_scale_factor"] = gain * gain
-            keys.evidence.origins["softmax_scale_factor"] = Origin(gain * gain, "mscale_all_dim, in latent attention")
+            gain = softmax_gain(getattr(scaling, "factor", None) or keys.get("factor", positive) or 1, mscale)
+            factors["softmax_scale_factor"] = gain
+            keys.evidence.origins["softmax_scale_factor"] = Origin(gain, "mscale_all_dim, in latent attention")
     if beta := keys.get("llama_4_scaling_beta", finite):
         factors["query_scaling"] = beta, original_length(keys)
     elif query_scaling := own_query_scaling(model, keys.evidence):
@@ -202,8 +204,9 @@ def _axes(model: Model, keys: Keys, pairs: int, pairing_given: bool) -> tuple[in
             raise RopeError("the config asks for M-RoPE, but has no mrope_section: pass axes=")
         for entry in keys.entries("mrope_interleaved"):
             if entry.key == "interleaved" and entry.value and not pairing_given:
-                raise RopeError(
-                    f"{entry.source} has no mrope_section to interleave: if it means channels, pass pairing="
+                raise OverrideError(
+                    f"{entry.source} has no mrope_section to interleave: if it means channels, pass ",
+                    Override("pairing"),
                 )
         return None
     if (interleaved := keys.get("mrope_interleaved", boolean)) is not None and layout != "time_last":

@@ -36,6 +36,11 @@ class RopeDict(NamedTuple):
     """Whether the config has a dict for each kind of layer."""
 
 
+def is_nested(parameters: Any) -> bool:
+    """Whether a RoPE dict holds one dict for each kind of layer."""
+    return isinstance(parameters, Mapping) and any(isinstance(value, Mapping) for value in parameters.values())
+
+
 def rope_dict(model: Model, layer: Layer, label: str, evidence: Evidence) -> RopeDict | None:
     """The dict for a layer whose kind goes by `label`, or None where it is null."""
     family = model.family

@@ -55,7 +55,9 @@ class Family:
     shadowed: Sequence[str] = ()
     """Usual keys that mean something else in this family."""
     inert: Mapping[str, str] = field(default_factory=dict)
-    """Why a key, or a "key='value'", has no effect although its name suggests one."""
+    """Why a key has no effect although its name suggests one."""
+    inert_if: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The same for one value of a key, as `{"value": ..., "reason": ...}`."""
     dialect: str | None = None
     """Whose keys outside the RoPE dict give the scheme: see config/dialects.py."""
     remote_code: Mapping[str, Mapping[str, float]] | None = None
@@ -104,6 +106,10 @@ class Family:
     notes: Sequence[str] = ()
     differences: Mapping[str, str] = field(default_factory=dict)
     """Where transformers departs from the checkpoint's meaning, by the key that brings it about."""
+
+    def label(self, kind: str) -> str:
+        """The key of a kind of layer in a nested RoPE dict."""
+        return self.labels.get(kind, self.labels.get("*", kind))
 
 
 class Wrapper(NamedTuple):

@@ -12,7 +12,8 @@ from ropewalk.readers.gguf.architectures import ARCHITECTURES, REFUSED, USUAL_BA
 from ropewalk.readers.gguf.file import read_contents
 from ropewalk.readers.gguf.metadata import Metadata, count
 from ropewalk.readers.gguf.scaling import original_length, scaled
-from ropewalk.readers.keys import MissingValue, lowercase
+from ropewalk.readers.keys import lowercase
+from ropewalk.readers.overrides import PAIRING_ADVICE, MissingValue, Override, OverrideError, in_unknown_model
 from ropewalk.readers.reading import MAX_LAYERS, Group, Origin, Reading
 from ropewalk.rope import Rope, check_pairing
 
@@ -42,11 +43,9 @@ def read_gguf(path: str | os.PathLike[str], /, **overrides: Any) -> Reading:
     try:
         reading = _read(keys, Architecture(pairing), contents.divisors, overrides)
     except MissingValue as error:
-        raise RopeError(f"{unknown}, and {error}{' and pairing=' * ('pairing' not in overrides)}") from None
+        raise in_unknown_model(unknown, error, "pairing" not in overrides) from None
     if "pairing" not in overrides and not reading.why_no_rope:
-        raise RopeError(
-            f'{unknown}, and the file cannot say how it pairs channels: pass pairing="half" or pairing="interleaved"'
-        )
+        raise OverrideError(f"{unknown}, and ", *PAIRING_ADVICE)
     return reading
 
 
@@ -147,11 +146,13 @@ def _rope(
     arguments = _widths(keys, architecture, slides, layers, overrides)
     if not ("rope.freq_base" in keys or "base" in overrides or usual_name(keys.architecture) in USUAL_BASE):
         if not _known(keys):
-            raise MissingValue("without rope.freq_base the model may not use RoPE at all: if it does, pass base=")
-        remedy = "read the config.json" if rule.base else "pass base="  # one override cannot give two bases
-        raise RopeError(
-            f"the file has no {keys.prefix}rope.freq_base, and this architecture has no usual one: {remedy}"
-        )
+            raise MissingValue(
+                "without rope.freq_base the model may not use RoPE at all: if it does, pass ", Override("base")
+            )
+        problem = f"the file has no {keys.prefix}rope.freq_base, and this architecture has no usual one"
+        if rule.base:  # one override cannot give two bases
+            raise RopeError(f"{problem}: read the config.json")
+        raise MissingValue(f"{problem}: pass ", Override("base"))
     arguments["base"] = keys.get("rope.freq_base", positive, 10000.0, "base")
     if slides and (rule.base or "rope.freq_base_swa" in keys):
         arguments["base"] = keys.get("rope.freq_base_swa", positive, rule.base, "base")
@@ -166,6 +167,11 @@ def _rope(
     rope = Rope(**arguments | overrides)
     if "scaling" not in overrides and (rule.scaled or not slides):
         rope = replace(scaled(rope, keys, architecture, tensors), **overrides)
+    if architecture.fixed_base and (rope.base != architecture.fixed_base or rope.scaling is not None):
+        keys.notes.append(
+            f"llama.cpp runs this architecture with base {architecture.fixed_base:g} and no scaling, "
+            "whatever the file says"
+        )
     keys.origins |= {name: Origin(value, "override") for name, value in overrides.items()}
     return rope
 
@@ -186,7 +192,9 @@ def _widths(
     else:
         heads = next(filter(None, keys.per_layer("attention.head_count", layers) or ()), 0)
         if not heads:
-            raise RopeError(f"the file has neither {keys.prefix}{head_key} nor a count of heads: pass head_dim=")
+            raise MissingValue(
+                f"the file has neither {keys.prefix}{head_key} nor a count of heads: pass ", Override("head_dim")
+            )
         head_dim = keys.require("embedding_length", integer) // heads
         keys.origins["head_dim"] = Origin(head_dim, f"{keys.prefix}embedding_length / attention.head_count")
     rotary_dim = None

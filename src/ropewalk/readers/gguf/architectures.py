@@ -50,6 +50,10 @@ class Architecture:
     """Whether `mscale`, which GGUF does not store, is taken to equal `mscale_all_dim` instead of 1."""
     yarn_keys: tuple[str, ...] = ()
     """Which of YaRN's optional keys llama.cpp reads."""
+    reads_log_multiplier: bool = True
+    """Whether llama.cpp reads `yarn_log_multiplier`."""
+    fixed_base: float | None = None
+    """The base that llama.cpp uses, without any scaling, whatever the file says."""
     beta_fast: float = 32.0
     finetuned_is_switch: bool = False
     """Whether `rope.scaling.finetuned` set to false turns RoPE off."""
@@ -70,7 +74,7 @@ def _gemma(period: int | None, needs_window: bool = False) -> Architecture:
 
 
 _TABLE = {
-    "apertus bailingmoe2 bitnet codeshell cogvlm dbrx dots1 dream eurobert exaone falcon falcon-h1 gemma gptneox "
+    "apertus bailingmoe2 bitnet codeshell dbrx dots1 dream eurobert exaone falcon falcon-h1 gemma gptneox "
     "grovemoe hunyuan-moe hy_v3 jais2 jina-bert-v3 lfm2 lfm2moe llada-moe minimax-m2 minimax-m3 nemotron nomic-bert "
     "nomic-bert-moe olmoe openelm orion pangu-embedded phi2 phi3 phimoe plamo plamo2 qwen qwen2 qwen2moe qwen3 "
     "qwen3moe rnd1 seed_oss stablelm starcoder2": _HALF,
@@ -79,12 +83,14 @@ _TABLE = {
     "mllama": _LLAMA,  # only Ollama has it
     "baichuan": replace(_LLAMA, alibi_depth=40),
     "granite granitehybrid granitemoe granite_swa": replace(_LLAMA, finetuned_is_switch=True),
+    "cogvlm": replace(_HALF, fixed_base=10000.0),
     "mistral3": replace(_LLAMA, yarn_keys=_BETAS),
     "k2-horizon": replace(_HALF, yarn_keys=_BETAS),
     "grok": replace(_HALF, yarn_keys=(*_BETAS, "yarn_ext_factor"), beta_fast=8.0),
     # Latent attention
     "deepseek2": replace(_DEEPSEEK, equal_mscales=True),
-    "deepseek32 glm-dsa mistral4": _DEEPSEEK,
+    "deepseek32 mistral4": _DEEPSEEK,
+    "glm-dsa": replace(_DEEPSEEK, reads_log_multiplier=False),
     "minicpm3": replace(_HALF, width="latent"),
     "plm": replace(_NEIGHBOURS, width="latent"),
     "deepseek2-ocr": replace(_HALF, width="head"),

@@ -11,6 +11,10 @@ from numpy.typing import DTypeLike
 from ropewalk.axes import MAX_HEAD_DIM
 from ropewalk.errors import RopeError
 from ropewalk.readers.gguf.header import Header, decimals, within
+from ropewalk.readers.sources import read_head, refuse_placeholder
+
+MAX_PARTS = 2**16 - 1
+"""llama.cpp stores `split.count` in 16 bits."""
 
 DIVISORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _FLOATS: dict[int, DTypeLike] = {0: np.float32, 1: np.float16}
@@ -36,9 +40,7 @@ def read_contents(path: Path) -> Contents:
     if "general.architecture" in contents.metadata and _complete(contents):
         return contents
     # The first part has the metadata, but any part may have the tensors that hold a scaling.
-    stem = re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", path.name)
-    for index in range(1, count + 1):
-        part = path.with_name(f"{stem}-{index:05}-of-{count:05}.gguf")
+    for part in part_paths(path, count):
         if not part.exists():
             raise RopeError(f"{path} is one of {count} parts, and {part.name}, which may hold its scaling, is missing")
         more = read_part(part)
@@ -46,6 +48,14 @@ def read_contents(path: Path) -> Contents:
         if _complete(contents):
             break
     return contents
+
+
+def part_paths(path: Path, count: int) -> list[Path]:
+    """The files of a model that is split into `count` parts, named after `path` as llama.cpp names them."""
+    if count > MAX_PARTS:
+        raise RopeError(f"{path} is damaged, or past the limit of {MAX_PARTS} parts: it claims {count}")
+    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", path.name, flags=re.IGNORECASE)
+    return [path.with_name(f"{stem}-{index:05}-of-{count:05}.gguf") for index in range(1, count + 1)]
 
 
 def _complete(contents: Contents) -> bool:
@@ -56,13 +66,9 @@ def read_part(path: Path) -> Contents:
     """Read one file, whether or not it is the whole model."""
     if not path.is_file():
         raise RopeError(f"there is no file {path}")
+    head = read_head(path)
+    refuse_placeholder(path, head)
     try:
-        with path.open("rb") as file:
-            head = file.read(32)
-        if head.startswith(b"version https://git-lfs"):
-            raise RopeError("is a Git LFS pointer, not the file itself: run `git lfs pull`")
-        if head.lstrip().startswith(b"<"):
-            raise RopeError("is a web page, not the file itself: download it from its resolve link")
         if not head.startswith(b"GGUF"):
             raise RopeError(f"is not a GGUF file: {'it does not start with GGUF' if head else 'it is empty'}")
         header = Header(path)

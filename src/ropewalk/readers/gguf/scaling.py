@@ -13,6 +13,7 @@ from ropewalk.readers.gguf.metadata import Metadata, count
 from ropewalk.readers.keys import lowercase
 from ropewalk.readers.reading import Origin
 from ropewalk.rope import Rope
+from ropewalk.rope_parameters import softmax_gain
 from ropewalk.scaling import NTK, Floats, Linear, Llama3, LongRoPE, PerPair, Proportional, Scaling, YaRN, yarn_gain
 
 FIXED, SHORT, LONG = DIVISORS
@@ -51,7 +52,7 @@ def scaled(plain: Rope, keys: Metadata, architecture: Architecture, tensors: Map
     if kind == "yarn":
         scheme = _yarn(keys, architecture, factor, gain)
         if architecture.softmax_gain:
-            plain = replace(plain, softmax_scale_factor=yarn_gain(factor, scheme.mscale_all_dim) ** 2)
+            plain = replace(plain, softmax_scale_factor=softmax_gain(factor, scheme.mscale_all_dim))
     if keys.get("rope.scaling.alpha", non_negative, 0.0):
         if scheme is not None:
             raise RopeError(f"{keys.prefix}rope.scaling.alpha cannot be combined with {kind} scaling")
@@ -108,12 +109,13 @@ def _yarn(keys: Metadata, architecture: Architecture, factor: float, gain: float
     unusual = {
         "yarn_beta_fast": yarn.beta_fast != architecture.beta_fast,
         "yarn_beta_slow": yarn.beta_slow != 1,
+        "yarn_log_multiplier": bool(all_dim) and not architecture.reads_log_multiplier,
         "yarn_truncate": not yarn.truncate,
         "yarn_ext_factor": yarn.extrapolation_factor != 1,
         "yarn_attn_factor": amplitude != usual and "rope.scaling.yarn_attn_factor" in keys,
     }
     keys.notes += [
-        f"llama.cpp ignores {keys.prefix}rope.scaling.{key}, so it rotates otherwise than the file says"
+        f"llama.cpp ignores {keys.prefix}rope.scaling.{key}, so it does not rotate as the file says"
         for key, differs in unusual.items()
         if differs and key not in architecture.yarn_keys
     ]
