@@ -140,11 +140,16 @@ def _pattern(model_type: str, stock: Any) -> dict[str, Any]:
     raise LookupError(f"no pattern fits the layer types {kinds}")
 
 
+def default_text_config(model_type: str) -> tuple[str | None, Any]:
+    """The key under which a type holds a text model, and the config that it has there by default. Or None for each."""
+    child = next((key for key in TEXT_KEYS if key in CONFIG_MAPPING[model_type].sub_configs), None)
+    return child, child and getattr(try_config(model_type), child, None)
+
+
 def wrapper(model_type: str) -> dict[str, Any] | None:
     """The `Wrapper` fields of a type that holds a text model."""
     kind = CONFIG_MAPPING[model_type]
-    child = next((key for key in TEXT_KEYS if key in kind.sub_configs), None)
-    text = getattr(try_config(model_type), child or "", None)
+    child, text = default_text_config(model_type)
     if text is None:
         return None
     found = {"text": type(text).model_type.lower(), "fixed": kind.sub_configs[child] is type(text)}

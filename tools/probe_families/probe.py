@@ -1,7 +1,7 @@
 """Write the table of model families, src/ropewalk/readers/families/probed.json, from the installed transformers.
 
     python -m tools.probe_families               every model type
-    python -m tools.probe_families llama gemma   only these; the rest of the table stays
+    python -m tools.probe_families llama gemma   only these; on the release that wrote the table
 
 Defaults come from each config class. Conventions come from running a tiny model: the one combination under which the
 reader reproduces every layer's scores is kept. A type that none fits is reported, and refused by the table until
@@ -46,8 +46,9 @@ def is_text_model(model_type: str) -> bool:
     fields, spelled = field_defaults(model_type), CONFIG_MAPPING[model_type].attribute_map
     has_tokens = "vocab_size" in fields or model_type in _TEXT_WITHOUT_VOCABULARY
     has_heads = fields.get(spelled.get("num_attention_heads", "num_attention_heads")) or "rope_parameters" in fields
-    rotary = "rope_parameters" in fields or mentions_rope(model_type)
-    return bool(has_tokens and has_heads and rotary and not _NOT_TEXT.search(model_type))
+    if not (has_tokens and has_heads) or _NOT_TEXT.search(model_type):
+        return False
+    return "rope_parameters" in fields or mentions_rope(model_type)
 
 
 def read(family: Family, values: dict[str, Any]) -> Reading:
@@ -146,13 +147,22 @@ def write(table: dict[str, Any]) -> None:
         lines = (f"  {json.dumps(name)}: {json.dumps(value[name], sort_keys=True)}" for name in sorted(value))
         return "{\n" + ",\n".join(lines) + "\n }"
 
-    TABLE.write_text("{\n" + ",\n".join(f' "{key}": {section(value)}' for key, value in table.items()) + "\n}\n")
+    TABLE.write_text(
+        "{\n" + ",\n".join(f' "{key}": {section(value)}' for key, value in table.items()) + "\n}\n",
+        "utf-8",
+        newline="\n",
+    )
 
 
 def main(chosen: list[str]) -> int:
     """Probe the chosen model types, or all. Returns the number that could not be explained."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    for name in chosen:
+        if name not in CONFIG_MAPPING or not is_text_model(name):
+            raise SystemExit(f"{name} is not a text model with RoPE in transformers {transformers.__version__}")
     old, written, failures = json.loads(TABLE.read_text()), stated(), 0
+    if chosen and old["transformers"] != transformers.__version__:  # the rest would be relabelled without a probe
+        raise SystemExit(f"the table is from transformers {old['transformers']}: install that, or probe every type")
     families, wrappers, rest = old["families"] if chosen else {}, {}, []
     for model_type in CONFIG_MAPPING:
         name = model_type.lower()

@@ -38,6 +38,7 @@ _EXTRA: dict[str, dict[str, Any]] = {
     "csm_depth_decoder_model": {"backbone_hidden_size": 256},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 16}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * LAYERS},
+    "dots3_note_text": {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_kv_lora_rank": 16},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [16, 16]},
     "esm": {"position_embedding_type": "rotary", "pad_token_id": 0},
     "evolla": _EVOLLA,
@@ -116,7 +117,8 @@ def tiny(model_type: str) -> dict[str, Any]:
                 values[name] = size
     hidden, heads, layers = (spelled.get(n, n) for n in ("hidden_size", "num_attention_heads", "num_hidden_layers"))
     values[hidden] = 2 * (declared[hidden] // (declared.get(heads) or 32))
-    return values | ({layers: LAYERS} if layers in declared else {}) | _EXTRA.get(model_type, {})
+    counted = layers in declared and model_type != "longcat_flash"  # which derives it from num_layers
+    return values | ({layers: LAYERS} if counted else {}) | _EXTRA.get(model_type, {})
 
 
 @cache

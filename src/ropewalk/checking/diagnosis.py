@@ -100,7 +100,7 @@ def _diagnose(found: Probe, rope: Rope, asked: int, must_reach: bool) -> CheckRe
         else:
             notes.append(detail)
     if not faults and (rope.softmax_scale_factor != 1 or rope.query_scaling):
-        notes.append("the rope's softmax_scale_factor and query_scaling were not checked: attention must apply them")
+        notes.append("the rope also has a softmax or query scale, which attention must apply: it was not checked")
     error = None if faults else _largest_error(found, rope)
     return CheckResult(tuple(faults), error, found.length, tuple(notes))
 

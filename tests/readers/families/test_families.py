@@ -1,10 +1,13 @@
-"""The family table against transformers' own models."""
+"""The family table against the models of whichever transformers is installed."""
+
+import json
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from probe_families.declared import wrapper
+from packaging.version import Version
+from probe_families.declared import default_text_config, try_config
 from probe_families.observe import agrees, observe
 from probe_families.probe import TABLE, UNRUNNABLE, is_text_model
 from probe_families.tiny import build_config, tiny
@@ -15,16 +18,38 @@ import ropewalk as rw
 from ropewalk.readers import read
 from ropewalk.readers.families import stated, table
 
-FAMILIES = table().families
-TEXT_TYPES = [name for name in CONFIG_MAPPING if is_text_model(name)]
+FAMILIES, WRAPPERS = table().families, table().wrappers
+INSTALLED, PROBED = Version(transformers.__version__), Version(json.loads(TABLE.read_bytes())["transformers"])
+TEXT_TYPES = [name for name in CONFIG_MAPPING if name.lower() not in WRAPPERS and is_text_model(name)]
 READABLE = [name for name in TEXT_TYPES if name.lower() in FAMILIES and not FAMILIES[name.lower()].refused]
-RUNNABLE = [name for name in READABLE if name not in UNRUNNABLE]
 
-# Another release has other defaults and bugs, and the table says which one it describes.
-same_release = pytest.mark.skipif(
-    f'"transformers": "{transformers.__version__}"' not in TABLE.read_text(),
-    reason="the table is from another release of transformers: run tools/probe_families",
-)
+CHANGED_IN = {
+    "cohere_compass_text": ("5.21", "its sections were (height, width, time) runs over reordered frequencies"),
+    "hy_v4": ("5.25", "it paired channels by halves"),
+}
+"""Types that rotated otherwise before a release of transformers. The table describes what they do since."""
+
+OLDER_DEFAULT_TEXT = {
+    "colpali": "gemma",  # the text model of its PaliGemma, and not that wrapper
+    "granite4_vision": "llama",  # only without a text_config, which the reader refuses
+    "pp_formulanet": "pp_formulanet",  # its text config had no type of its own
+    # These could not be built without their parts.
+    **dict.fromkeys(("encoder-decoder", "speech-encoder-decoder", "vision-encoder-decoder", "nougat")),
+    **dict.fromkeys(("vision-text-dual-encoder", "musicgen", "musicgen_melody", "gemma4_unified_assistant")),
+    **dict.fromkeys(("pe_video", "pe_audio_video")),
+}
+"""The default text model of a wrapper in releases before the table's, where it was another."""
+
+
+def case(model_type):
+    """A parameter that must fail on the releases that `CHANGED_IN` lists, and pass on all others."""
+    release, reason = CHANGED_IN.get(model_type, ("0", ""))
+    changed = pytest.mark.xfail(Version(release) > INSTALLED, reason=reason, raises=AssertionError, strict=True)
+    return pytest.param(model_type, marks=changed)
+
+
+RUNNABLE = [name for name in READABLE if name not in UNRUNNABLE]
+SCALING_SOFTMAX = [name for name in RUNNABLE if FAMILIES[name.lower()].rotary_slice == "latent"] + ["ministral3"]
 
 
 def assert_reproduced(config):
@@ -34,23 +59,41 @@ def assert_reproduced(config):
     return observed
 
 
-@same_release
-def test_every_text_model_is_read_or_refused_with_a_written_reason():
-    assert len(READABLE) > 190
+def test_the_table_covers_the_installed_text_models():
+    assert len(READABLE) > (190 if INSTALLED >= PROBED else 160)
     for name in set(TEXT_TYPES) - set(READABLE):
-        assert "refused" in stated()[name.lower()]
+        if name.lower() in FAMILIES:
+            assert "refused" in stated()[name.lower()]
+        else:
+            assert INSTALLED != PROBED, name
 
 
-@same_release
-@pytest.mark.parametrize("model_type", RUNNABLE)
+def test_a_type_that_the_table_lacks_is_refused_or_leads_to_its_text_model():
+    known = {name for section in table() for name in section}
+    for name in CONFIG_MAPPING:
+        if name.lower() in known and (name.lower() in FAMILIES or name not in TEXT_TYPES):
+            continue
+        try:
+            reading = read(try_config(name) or {"model_type": name})
+        except rw.RopeError:
+            continue
+        assert name not in TEXT_TYPES, name
+        assert reading.why_no_rope or reading.model_type == read(default_text_config(name)[1]).model_type, name
+    with pytest.raises(rw.RopeError, match="not a known RoPE family"):
+        read(build_config({"model_type": "llama"}).to_dict() | {"model_type": "a_later_llama"})
+
+
+@pytest.mark.parametrize("model_type", [case(name) for name in RUNNABLE])
 def test_scores_match_the_models_attention(model_type):
     assert_reproduced(tiny(model_type))
 
 
-@same_release
-@pytest.mark.parametrize(
-    "model_type", [name for name in RUNNABLE if FAMILIES[name.lower()].rotary_slice == "latent"] + ["ministral3"]
-)
+@pytest.mark.parametrize("model_type", CHANGED_IN)
+def test_a_change_between_releases_is_told_to_the_user(model_type):
+    assert any(f"before {CHANGED_IN[model_type][0]}" in note for note in read({"model_type": model_type}).notes)
+
+
+@pytest.mark.parametrize("model_type", [case(name) for name in SCALING_SOFTMAX])
 def test_softmax_factor_matches_the_models_attention(model_type):
     yarn = {key: value for key, value in YARN.items() if "llama_4" not in key or "istral" in model_type}
     config = with_inner(tiny(model_type), **yarn)
@@ -63,7 +106,6 @@ LINEAR = {"rope_type": "linear", "factor": 4.0}
 FLAGS = [1, 0, 0, 1, 1, 0, 1]
 
 
-@same_release
 @pytest.mark.parametrize(
     ("model_type", "keys"),
     [
@@ -128,10 +170,11 @@ FLAGS = [1, 0, 0, 1, 1, 0, 1]
     ],
 )
 def test_family_keys_match_the_models_attention(model_type, keys):
+    if model_type not in CONFIG_MAPPING and INSTALLED < PROBED:
+        pytest.skip(f"transformers {INSTALLED} has no {model_type} to run")
     assert_reproduced(tiny(model_type) | keys)
 
 
-@same_release
 def test_a_wrong_convention_is_noticed():
     config = tiny("qwen2_vl_text")
     observed = observe(config)
@@ -145,7 +188,6 @@ def test_a_wrong_convention_is_noticed():
         assert not agrees(rw.load_layers(config, **wrong), observed, latent=False)
 
 
-@same_release
 def test_defaults_match_the_config_classes():
     """A file with nothing but its type reads like the config object, in which transformers has filled in the rest."""
     # These default configs contradict themselves, and transformers cannot run them either.
@@ -158,11 +200,12 @@ def test_defaults_match_the_config_classes():
         assert not full.differences, name
 
 
-@same_release
 def test_every_wrapper_leads_to_its_text_model():
-    for name, held in table().wrappers.items():
+    older = OLDER_DEFAULT_TEXT if INSTALLED < PROBED else {}
+    for name, held in WRAPPERS.items():
         if name in CONFIG_MAPPING:
-            assert wrapper(name)["text"] == held.text
+            _, text = default_text_config(name)
+            assert (text and type(text).model_type.lower()) in (held.text, older.get(name, held.text)), name
 
 
 def test_roformer_matches_its_attention():
