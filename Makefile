@@ -1,19 +1,39 @@
-# Each target but `gpu` sets up what it needs in .venv.
+# Each target but `gpu` sets up the virtual environment that it needs. CONTRIBUTING.md describes them.
 PYTHON ?= python3
-BIN := .venv/bin
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := .venv/$(SCRIPTS)
+# Compiling every installed module to bytecode would take longer than installing it.
+INSTALL := -m pip install --quiet --no-compile
+PYTEST := -m pytest -n 2 --dist loadfile $(ARGS)
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-offline test-oldest test-newest lint docs bench gpu
+
+test test-offline test-oldest test-newest: export OMP_NUM_THREADS := 1
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+test-offline: .venv/.dev
+	$(BIN)/python $(PYTEST) -m "not download"
+
+# The development packages, unpinned. For the oldest, each lower bound in pyproject.toml becomes a pin.
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	sed -E 's/^([A-Za-z0-9_-]+)[=>]=[^;]*/\1/' requirements-dev.txt > .venv-$*/requirements.txt
+	$(if $(filter oldest,$*),grep -oE '[a-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' >> .venv-$*/requirements.txt)
+	.venv-$*/$(SCRIPTS)/python $(INSTALL) --upgrade --requirement .venv-$*/requirements.txt --editable .
+	.venv-$*/$(SCRIPTS)/python $(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/manual
 
 bench: .venv/.dev
 	for name in rotation variants frameworks serving attention attention_frameworks; do $(BIN)/python benchmarks/$$name.py || exit; done
@@ -29,13 +49,13 @@ gpu:
 	$(PYTHON) benchmarks/serving.py cuda
 	$(PYTHON) benchmarks/attention.py cuda
 
-$(BIN)/python:
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable ".[torch]"
+.venv/.demo: pyproject.toml requirements-dev.txt | .venv/pyvenv.cfg
+	$(BIN)/python $(INSTALL) --constraint requirements-dev.txt --editable ".[torch]"
 	touch $@
 
-.venv/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
+.venv/.dev: pyproject.toml requirements-dev.txt | .venv/pyvenv.cfg
+	$(BIN)/python $(INSTALL) --requirement requirements-dev.txt --editable .
 	touch $@

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import backends
 import pytest
@@ -35,7 +36,8 @@ def pytest_make_collect_report():
 
 
 def fail_if_missing(report):
-    """In CI every framework must be there."""
-    if os.environ.get("CI") and report.skipped and "could not import" in str(report.longrepr):
+    """In CI on Linux, where every framework can be installed, every one must be there."""
+    required = os.environ.get("CI") and sys.platform == "linux"
+    if required and report.skipped and "could not import" in str(report.longrepr):
         report.outcome = "failed"
     return report

@@ -1,7 +1,7 @@
 """The package as it is imported, typed, built and documented."""
 
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 import subprocess
@@ -14,7 +14,7 @@ import pytest
 import ropewalk as rw
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 HEAVY = ("torch", "jax", "mlx", "numba", "llvmlite", "triton", "transformers", "gguf", "matplotlib", "huggingface_hub")
 
 
@@ -78,7 +78,7 @@ def use(rope: rw.Rope, batch: rw.RopeBatch, x: Tensor) -> None:
 
 
 def test_the_wheel_holds_the_whole_package(tmp_path):
-    python("-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     source = ROOT / "src"
     files = {
@@ -89,19 +89,29 @@ def test_the_wheel_holds_the_whole_package(tmp_path):
 
 def test_docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(rw.__path__, "ropewalk.")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names if not name.endswith("__main__")]
+    sources = {name: Path(importlib.util.find_spec(name).origin).read_text(encoding="utf-8") for name in names}
+    results = [doctest.testmod(importlib.import_module(name)) for name in names if ">>>" in sources[name]]
     assert sum(result.attempted for result in results) > 10
     assert not sum(result.failed for result in results)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def marked(page):
+    downloads = re.search(r'"(EleutherAI|HuggingFaceTB)/', "".join(examples(page)))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.download] if downloads else [])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES])
 def test_the_manual(page, tmp_path, monkeypatch):
-    text = page.read_text()
+    text = page.read_text(encoding="utf-8")
     for link in re.findall(r"\]\((?!http)([^)#\s]+)[)#]", text):
         assert (page.parent / link).exists(), link
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+    for block in examples(page):
         exec(compile(block, page.name, "exec"), namespace)
 
 

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from ropewalk.hf import SinkCache, from_pretrained, patch
     from ropewalk.readers import load, load_layers
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NTK",

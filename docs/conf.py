@@ -1,0 +1,15 @@
+"""Settings for `make docs`. Sphinx reads from the repository's root, so that the pages' links also work on GitHub."""
+
+import ropewalk
+
+project, release = "ropewalk", ropewalk.__version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+include_patterns = ["*.md", "docs/*"]
+root_doc = "docs/index"
+default_role = "code"
+myst_heading_anchors = 3
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autodoc_typehints_format = "short"
+python_maximum_signature_line_length = 100
+html_theme_options = {"page_width": "1200px"}
