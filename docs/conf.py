@@ -1,5 +1,7 @@
 """Settings for `make docs`. Sphinx reads from the repository's root, so that the pages' links also work on GitHub."""
 
+import re
+
 import ropewalk
 
 project, release = "ropewalk", ropewalk.__version__
@@ -13,3 +15,11 @@ autodoc_preserve_defaults = True
 autodoc_typehints_format = "short"
 python_maximum_signature_line_length = 100
 html_theme_options = {"page_width": "1200px"}
+
+
+def hide_private_parameters(app, what, name, value, options, signature, returns):
+    return signature and re.sub(r"\b_\w+: [^,]*, ", "", signature), returns
+
+
+def setup(app):
+    app.connect("autodoc-process-signature", hide_private_parameters)
