@@ -72,7 +72,7 @@ def no_weights(monkeypatch):
 
 def test_eval_reports_what_the_model_does(report, folder, monkeypatch):
     calls, extend = [], rw.extend
-    monkeypatch.setattr(rw, "extend", lambda *args: calls.append(args[2]) or extend(*args))
+    monkeypatch.setattr(comparison, "extend", lambda *args: calls.append(args[2]) or extend(*args))
     result = report(folder, "--documents", 2)
     scores = {score["method"]: score for score in result["methods"]}
     assert list(scores) == ["none", *calls] == list(DEFAULT_METHODS)
@@ -145,7 +145,7 @@ def test_a_method_that_the_model_cannot_take_is_skipped_unless_asked_for(run, re
             raise rw.RopeError("not for this family")
         return extend(model, length, method)
 
-    monkeypatch.setattr(rw, "extend", extend)
+    monkeypatch.setattr(comparison, "extend", extend)
     result = report(folder)
     assert [score["method"] for score in result["methods"]] == ["none", "yarn"]
     assert result["skipped"]["stepwise"] == "not for this family"

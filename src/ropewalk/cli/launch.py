@@ -12,9 +12,9 @@ def serve(context: typer.Context) -> None:
     require("serve", "torch", "transformers", "accelerate", "fastapi", "uvicorn", "openai")
     from transformers.cli.serve import Serve
 
-    from ropewalk.hf import server
+    from ropewalk.hooks import server
 
-    server.prepare()
+    server.install()
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command()(Serve)
     app(context.args, prog_name="ropewalk serve")
@@ -25,8 +25,8 @@ def lm_eval(context: typer.Context) -> None:
     require("lm-eval", "torch", "transformers", "accelerate", "lm_eval")
     from lm_eval.__main__ import cli_evaluate  # type: ignore[import-untyped]
 
-    from ropewalk.hf.loading import follow_records
+    from ropewalk.hooks.transformers import extend_on_load
 
-    follow_records()
+    extend_on_load()
     sys.argv = ["lm-eval", *context.args]
     cli_evaluate()

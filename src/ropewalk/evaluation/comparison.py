@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ropewalk as rw
 from ropewalk.evaluation.documents import DEPTHS, Trial
 from ropewalk.evaluation.scoring import answers, losses, perplexity, standard_error
 from ropewalk.evaluation.tasks import TASKS
+from ropewalk.extension import extend
 
 KEPT = 0.85
 """The share of the model's own score that a method must keep."""
@@ -66,7 +66,7 @@ class Comparison:
 def extended_copy(model: Any, length: int, scaling: Any = None) -> Any:
     """`extend` on a copy that shares the model's weights, so that several methods can be in force side by side."""
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    return rw.extend(copy.deepcopy(model, shared), length, scaling)
+    return extend(copy.deepcopy(model, shared), length, scaling)
 
 
 def compare(

@@ -13,10 +13,10 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
 )
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from ropewalk.errors import RopeError
 from ropewalk.hf import from_pretrained
-from ropewalk.hooks.peft import ADAPTER_CONFIG
 from ropewalk.readers import read, sources
 from ropewalk.writers.config import native_context
 
@@ -38,11 +38,11 @@ class Checkpoint:
     def find(cls, name: str) -> "Checkpoint":
         """The checkpoint in a folder or a hub repository, or the adapter in a folder."""
         folder = Path(name).expanduser()
-        if not (folder / ADAPTER_CONFIG).is_file():
+        if not (folder / ADAPTER_CONFIG_NAME).is_file():
             return cls._of(None, name)
-        base = sources.read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        base = sources.read_json(folder / ADAPTER_CONFIG_NAME).get("base_model_name_or_path")
         if not base or not isinstance(base, str):
-            raise RopeError(f"{folder / ADAPTER_CONFIG} does not name its model: set base_model_name_or_path")
+            raise RopeError(f"{folder / ADAPTER_CONFIG_NAME} does not name its model: set base_model_name_or_path")
         try:
             return cls._of(str(folder), base)
         except RopeError as error:

@@ -2,20 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from ropewalk.errors import RopeError
 from ropewalk.hf.changes import extend
 from ropewalk.hf.parts import locate
 from ropewalk.hf.seam import Seam
-from ropewalk.hooks.peft import ADAPTER_CONFIG, HUB_OPTIONS
-from ropewalk.hooks.wrapping import wrap
 from ropewalk.writers.folder import CONFIG
 from ropewalk.writers.record import FILE_NAME, Record
 
@@ -27,6 +25,7 @@ _TASKS = {
 }
 """PEFT's tasks whose head is not that of the base checkpoint."""
 _ADAPTER_OPTIONS = ("adapter_name", "is_trainable", "autocast_adapter_dtype")
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
 def from_pretrained(source: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
@@ -44,7 +43,7 @@ def from_pretrained(source: str | os.PathLike[str], *, model_class: Any = None, 
     if model_class is not None and not hasattr(model_class, "from_pretrained"):
         record = saved_record(name, options | {"cache_dir": options.get("cache_folder")})
         model = model_class(name, **options)
-    elif _find(name, ADAPTER_CONFIG, options):
+    elif _find(name, ADAPTER_CONFIG_NAME, options):
         return _load_adapter(name, model_class, options)
     else:
         record = saved_record(name, options)  # first, as the weights take long
@@ -86,13 +85,8 @@ def put_in_force(model: Any, record: Record, other_adapters: Sequence[str] = ())
     extend(model, record.length, record.scaling)
 
 
-@cache
-def follow_records() -> None:
-    """Make transformers' own `from_pretrained` put records in force, in a process that runs another program."""
-    wrap(PreTrainedModel, "from_pretrained", _load_and_extend)
-
-
-def _load_and_extend(load: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+def load_and_extend(load: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """Run transformers' own `from_pretrained`, which is `load`, and apply the checkpoint's record."""
     record = pretrained_model_name_or_path and saved_record(pretrained_model_name_or_path, options)
     model = load(cls, pretrained_model_name_or_path, *args, **options)
     if record and not hasattr(model, "peft_config"):  # an adapter brings its own
@@ -101,7 +95,7 @@ def _load_and_extend(load: Any, cls: Any, pretrained_model_name_or_path: Any, *a
 
 
 def _hub(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
+    return {name: options[name] for name in _HUB_OPTIONS if options.get(name) is not None}
 
 
 def _find(source: str | os.PathLike[str], name: str, options: Mapping[str, Any]) -> Path | None:
@@ -120,7 +114,7 @@ def _model_class(name: Any) -> Any:
 
 def _saved_class(source: str, options: Mapping[str, Any]) -> Any:
     if os.path.isdir(source) and not _find(source, CONFIG, options):
-        raise RopeError(f"there is no {CONFIG} or {ADAPTER_CONFIG} in the folder {source}")
+        raise RopeError(f"there is no {CONFIG} or {ADAPTER_CONFIG_NAME} in the folder {source}")
     config = AutoConfig.from_pretrained(source, trust_remote_code=options["trust_remote_code"], **_hub(options))
     remote = getattr(config, "auto_map", {}) if options["trust_remote_code"] else {}
     for name in config.architectures or ():
@@ -139,7 +133,7 @@ def _load_adapter(source: str, model_class: Any, options: dict[str, Any]) -> Any
     hub, own = _hub(options), {name: options.pop(name) for name in _ADAPTER_OPTIONS if name in options}
     config = PeftConfig.from_pretrained(source, **hub)
     if not (base := config.base_model_name_or_path):
-        raise RopeError(f"the {ADAPTER_CONFIG} of {source} does not name its model: set base_model_name_or_path")
+        raise RopeError(f"the {ADAPTER_CONFIG_NAME} of {source} does not name its model: set base_model_name_or_path")
     if os.path.isdir(source) and os.path.isdir(base) and Path(base).samefile(Path(source, hub.get("subfolder", ""))):
         raise RopeError(f"{source} holds both a model and an adapter for it: save the adapter in a folder of its own")
     base_options = options | {"revision": config.revision, "subfolder": ""}

@@ -1,7 +1,6 @@
-"""Keeping an extended model's config true, and saving it: as a stock config, or unextended and with a record.
+"""Keeping an extended model's config up to date, and saving it: as a stock config, or unextended and with a record.
 
-transformers' methods for this are wrapped on their classes. A config cannot hold a method of its own, as
-all its attributes are written out, and a model that is no longer extended must still take an old record away.
+`ropewalk.hooks` wraps the saving methods of transformers and PEFT in the functions here, which get the original first.
 """
 
 import copy
@@ -10,7 +9,6 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +22,6 @@ from ropewalk.hf.extension import Extension
 from ropewalk.hf.probe import Survey
 from ropewalk.hf.rotary import rotations, tables_agree
 from ropewalk.hf.seam import Seam
-from ropewalk.hooks.peft import being_saved, record_on
-from ropewalk.hooks.wrapping import wrap
 from ropewalk.readers.sources import read_json
 from ropewalk.writers import files, folder
 from ropewalk.writers.config import LONGEST, changed_keys
@@ -104,7 +100,7 @@ def _noted(config: Any) -> list[Any]:
     return [config, *inner] if NOTE in vars(config) else inner
 
 
-def _save_config(save: Any, config: Any, save_directory: Any, push_to_hub: bool = False, **options: Any) -> Any:
+def save_config(save: Any, config: Any, save_directory: Any, push_to_hub: bool = False, **options: Any) -> Any:
     if not _noted(config):
         return save(config, save_directory, push_to_hub, **options)
     if push_to_hub:
@@ -122,22 +118,17 @@ def _save_config(save: Any, config: Any, save_directory: Any, push_to_hub: bool 
     return None
 
 
-def _save_model(save: Any, model: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
-    return save_model(save, model, save_directory, args, options, getattr(model, "_hf_peft_config_loaded", False))
-
-
-def save_model(save: Any, model: Any, directory: Any, args: Any, options: dict[str, Any], adapter: bool) -> Any:
+def save_model(save: Any, model: Any, directory: Any, args: Any, options: dict[str, Any]) -> Any:
     """Run transformers' or PEFT's `save_pretrained`, which writes either a whole model or its adapters."""
-    seam = next(filter(None, map(Seam.on, model.modules())), None)
+    seam = _seam_in(model)
+    adapter = not isinstance(model, PreTrainedModel) or getattr(model, "_hf_peft_config_loaded", False)
     with ExitStack() as stack:
         if seam is not None:
             stack.enter_context(seam.gate.call())  # calls go on, and `extend` and `restore` wait
-        extended = seam is not None and seam.change is not None and seam.change.wanted.length is not None
-        stack.callback(being_saved.reset, being_saved.set(partial(_adapter_record, model, seam if extended else None)))
         # Other processes and uploads use the folder by its name, and may be asked for by position.
         shared = torch.distributed.is_available() and torch.distributed.is_initialized()
         writes = options.get("is_main_process", args[0] if args and not adapter else True)
-        if extended and writes and not (shared or args or options.get("push_to_hub")):
+        if _is_extended(seam) and writes and not (shared or args or options.get("push_to_hub")):
             return save(model, str(stack.enter_context(_staging(Path(directory), options.get("variant")))), **options)
         result = save(model, directory, *args, **options)
         if writes and not adapter and not _noted(model.config) and Path(directory, FILE_NAME).is_file():
@@ -145,18 +136,26 @@ def save_model(save: Any, model: Any, directory: Any, args: Any, options: dict[s
         return result
 
 
-def _adapter_record(model: Any, seam: Any, config: Any) -> Record | None:
-    """An adapter has no config for the model, so a static method needs a record too. None if nothing was changed."""
-    if seam is None:  # an adapter still names the unextended base after it was loaded onto a static copy
-        own: Record | None = record_on(config)
-        return own if own and own.is_expressed_by(model.config.to_dict()) else None
+def _seam_in(model: Any) -> Any:
+    return next(filter(None, map(Seam.on, model.modules())), None)
+
+
+def _is_extended(seam: Seam | None) -> bool:
+    return seam is not None and seam.change is not None and seam.change.wanted.length is not None
+
+
+def adapter_record(model: Any, loaded_with: Record | None) -> Record | None:
+    """The record to save with an adapter of `model`. It has no model config, so a static method needs one too."""
+    seam = _seam_in(model)
+    if not _is_extended(seam):  # an adapter still names the unextended base after it was loaded onto a static copy
+        return loaded_with if loaded_with and loaded_with.is_expressed_by(model.config.to_dict()) else None
     change, extension = seam.change, seam.extension
     if not (extension.layers or extension.rescaled):
         return None
     return Record.of(change.stock_config, change.wanted.length, change.choice)
 
 
-def _push_model(push: Any, model: Any, /, *args: Any, **options: Any) -> Any:
+def push_model(push: Any, model: Any, /, *args: Any, **options: Any) -> Any:
     """An upload only adds files, so the record of an earlier model would stay in force."""
     commit = push(model, *args, **options)
     if isinstance(commit, CommitInfo) and not _noted(model.config) and not hasattr(model, "peft_config"):
@@ -180,8 +179,3 @@ def _staging(target: Path, variant: str | None) -> Iterator[Path]:
             tag = re.escape(f".{variant}" if variant else "")
             weights = re.compile(rf"model{tag}(-\d{{5}}-of-\d{{5}})?\.safetensors|model\.safetensors\.index{tag}\.json")
             stale += [FILE_NAME, *(path.name for path in target.glob("model*") if weights.fullmatch(path.name))]
-
-
-wrap(PreTrainedConfig, "save_pretrained", _save_config)
-wrap(PreTrainedModel, "save_pretrained", _save_model)
-wrap(PreTrainedModel, "push_to_hub", _push_model)

@@ -4,9 +4,9 @@ The record lies inside adapter_config.json, so it goes wherever the adapter goes
 but not an unknown `peft_type`. So that holds a sentence, which is the error of any loader without these hooks.
 """
 
+import inspect
 import json
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from importlib import import_module
@@ -18,15 +18,14 @@ from ropewalk.hooks.wrapping import wrap
 
 ADAPTER_CONFIG = "adapter_config.json"
 KEY = "ropewalk"
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 _REFUSAL = "{} on an extended context: load it with ropewalk.from_pretrained, or import ropewalk before PEFT loads it"
 
-being_saved: ContextVar[Callable[[Any], Any]] = ContextVar("being_saved")
-"""While a model is saved, what gives the record for each adapter's config. PEFT writes those without the model."""
+_model_being_saved: ContextVar[Any] = ContextVar("model_being_saved", default=None)
+"""PEFT writes each adapter's config in a method that does not get the model."""
 
 
-def record_on(config: Any) -> Any:
+def _record_of(config: Any) -> Any:
     """The record that a PEFT config was loaded with, or None."""
     return getattr(config, KEY, None)
 
@@ -53,7 +52,12 @@ def _build_config(build: Any, cls: Any, /, **fields: Any) -> Any:
 
 
 def _save_config(save: Any, config: Any, save_directory: Any, **options: Any) -> Any:
-    if (record := being_saved.get(record_on)(config)) is None:
+    record = _record_of(config)
+    if (model := _model_being_saved.get()) is not None:
+        from ropewalk.hf.saving import adapter_record
+
+        record = adapter_record(model, record)
+    if record is None:
         return save(config, save_directory, **options)
     from ropewalk.writers import files, folder
 
@@ -66,20 +70,25 @@ def _save_config(save: Any, config: Any, save_directory: Any, **options: Any) ->
     return None
 
 
-def _save_model(save: Any, model: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
+def save_model(save: Any, model: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
+    """Around `save_pretrained` of a PEFT model, or of a transformers model, which may hold adapters too."""
     if "ropewalk.hf" not in sys.modules:  # then no model is extended
         return save(model, save_directory, *args, **options)
-    from ropewalk.hf.saving import save_model
+    from ropewalk.hf import saving
 
-    return save_model(save, model, save_directory, args, options, adapter=True)
+    token = _model_being_saved.set(model)
+    try:
+        return saving.save_model(save, model, save_directory, args, options)
+    finally:
+        _model_being_saved.reset(token)
 
 
 def _put_in_force(model: Any, config: Any, name: str) -> None:
-    if (record := record_on(config)) is not None:
+    if (record := _record_of(config)) is not None:
         from ropewalk.hf.loading import put_in_force
 
         others = getattr(model, "peft_config", {}).items()
-        put_in_force(model, record, [other for other, own in others if other != name and record_on(own) != record])
+        put_in_force(model, record, [other for other, own in others if other != name and _record_of(own) != record])
 
 
 def _inject(inject: Any, tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
@@ -95,7 +104,7 @@ def _load(load: Any, model: Any, model_id: Any, adapter_name: str, *args: Any, *
     """Into an adapter that exists, as when Trainer resumes, PEFT loads the weights and never reads the config."""
     from huggingface_hub import hf_hub_download
 
-    hub = {name: options[name] for name in HUB_OPTIONS if options.get(name)}
+    hub = {name: options[name] for name in inspect.signature(hf_hub_download).parameters if options.get(name)}
     path, content = Path(model_id, hub.get("subfolder", ""), ADAPTER_CONFIG), {}
     with suppress(OSError, ValueError):  # PEFT can do without the file, or else says what is wrong
         path = path if Path(model_id).is_dir() else Path(hf_hub_download(str(model_id), ADAPTER_CONFIG, **hub))
@@ -106,7 +115,7 @@ def _load(load: Any, model: Any, model_id: Any, adapter_name: str, *args: Any, *
 
 
 def _check_hotswap(check: Any, config0: Any, config1: Any) -> Any:
-    if record_on(config1) not in (None, record_on(config0)):
+    if _record_of(config1) not in (None, _record_of(config0)):
         raise RopeError(
             "this adapter was trained with another extension than the one it would replace was loaded with: "
             "load it with ropewalk.from_pretrained"
@@ -118,7 +127,7 @@ def install() -> None:
     """Call this once PEFT is imported."""
     for module, owner, name, around in (
         ("config", "PeftConfigMixin", "save_pretrained", _save_config),
-        ("peft_model", "PeftModel", "save_pretrained", _save_model),
+        ("peft_model", "PeftModel", "save_pretrained", save_model),
         ("peft_model", "PeftModel", "load_adapter", _load),
         ("tuners.tuners_utils", "BaseTuner", "inject_adapter", _inject),
         ("utils.hotswap", "", "check_hotswap_configs_compatible", _check_hotswap),

@@ -4,7 +4,8 @@ from typing import Any
 
 from transformers.cli.serving import model_manager
 
-from ropewalk.hf.loading import follow_records, saved_record
+from ropewalk.hf.loading import saved_record
+from ropewalk.hooks.transformers import extend_on_load
 from ropewalk.writers.config import LONGEST
 
 _StockLoader: Any = getattr(model_manager, "ModelLoader", object)
@@ -14,7 +15,7 @@ class ModelLoader(_StockLoader):  # type: ignore[misc]
     """Newer servers pickle their loader into a new process for each model, which brings ropewalk along."""
 
     def load_model_and_processor(self, *args: Any, **kwargs: Any) -> Any:
-        follow_records()
+        extend_on_load()
         return super().load_model_and_processor(*args, **kwargs)
 
     def load_config(self, model_id: str) -> Any:
@@ -27,8 +28,8 @@ class ModelLoader(_StockLoader):  # type: ignore[misc]
         return config, generation_config
 
 
-def prepare() -> None:
+def install() -> None:
     """Call this before the server starts."""
-    follow_records()
+    extend_on_load()
     if _StockLoader is not object:
         model_manager.ModelLoader = ModelLoader  # type: ignore[misc]
