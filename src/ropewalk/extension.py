@@ -35,6 +35,6 @@ def restore(model: Model) -> Model:
 
 
 def _package(model: Any) -> Any:
-    """Imported only now, so that neither kind of model needs the other's framework."""
+    """The subpackage for this model. It is imported only now, so that neither kind needs the other's framework."""
     nn = sys.modules.get("mlx.nn")
     return import_module("ropewalk.mlx_lm" if nn and isinstance(model, nn.Module) else "ropewalk.hf")

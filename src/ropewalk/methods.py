@@ -1,4 +1,8 @@
-"""Context extension as values: which ropes a model uses up to which length. No framework is involved."""
+"""The names of the extension methods, and which rope each layer gets under a scaling scheme.
+
+A scheme that depends on length is cut into steps, so that a token's rope depends on its position alone. Nothing here
+needs a framework, so the writers and the command line share it with `extend`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -59,14 +63,14 @@ class Blend(Scaling):
 
 @dataclass(frozen=True)
 class Native:
-    """A model as it was trained."""
+    """A model's RoPE settings and length before any extension."""
 
     layers: tuple[Rope | None, ...]
     declared_length: int
     local: frozenset[int] = frozenset()
-    """Sliding-window layers with RoPE settings of their own. They never see far, so they are left alone."""
+    """Sliding-window layers with RoPE settings of their own. Their distances do not grow, so they are not scaled."""
     latent: bool = False
-    """Whether the softmax scale follows YaRN's `mscale_all_dim`."""
+    """Whether the softmax scale follows YaRN's `mscale_all_dim`, as in DeepSeek's latent attention."""
 
     @property
     def trained_length(self) -> int:
@@ -121,7 +125,7 @@ def _choose(scaling: str | Scaling, trained: int, length: int) -> Scaling | None
 
 
 def _step_ends(start: int, length: int) -> list[int]:
-    """The last end may pass `length`, so that no token's factor depends on the length asked for."""
+    """Where each step ends. The last may pass `length`, so that no token's factor depends on the length asked for."""
     ends = [start]
     while ends[-1] < length:
         ends.append(int(start * 2 ** (len(ends) / STEPS_PER_DOUBLING)))
@@ -138,7 +142,7 @@ def _stretched(rope: Rope, added: Scaling | None, trained: int, latent: bool) ->
 
 
 def _combined(native: Scaling | None, added: Scaling, trained: int) -> Scaling:
-    """One scheme of the model's own kind where there is one, since only that can be saved."""
+    """`added` on top of `native`: as one scheme of the same kind if possible, since a config can hold only that."""
     if native is None:
         return added
     if isinstance(native, Linear) and isinstance(added, Linear):

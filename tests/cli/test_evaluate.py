@@ -129,7 +129,7 @@ def test_an_adapter_is_scored_on_its_base_model(report, folder, tmp_path):
     assert yarn["perplexity"] == perplexity(rw.extend(model, 256, "yarn"))
 
 
-def test_an_extension_that_loading_puts_in_force_is_scored_as_none(run, report, folder, monkeypatch):
+def test_an_extension_that_loading_applies_is_scored_as_none(run, report, folder, monkeypatch):
     monkeypatch.setattr(Checkpoint, "load_model", lambda *args: rw.extend(tiny(), 256, "linear"))
     result = report(folder, "--method", "yarn,none")
     assert (result["trained_length"], result["extended_length"]) == (128, 256)

@@ -47,13 +47,13 @@ def test_a_change_is_idempotent_and_touches_one_instance(change):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_stand_alone(change, duplicate):
     model = change(build())
-    expected, twin = logits(model, IDS), duplicate(model)
+    expected, clone = logits(model, IDS), duplicate(model)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.zero_()
-    assert torch.equal(logits(twin, IDS), expected)
-    assert torch.equal(logits(rw.restore(twin), IDS), logits(build(), IDS))
-    assert twin.config.max_position_embeddings == TRAINED
+    assert torch.equal(logits(clone, IDS), expected)
+    assert torch.equal(logits(rw.restore(clone), IDS), logits(build(), IDS))
+    assert clone.config.max_position_embeddings == TRAINED
 
 
 @pytest.mark.parametrize("name", ["patch", "static", "nearfar"])
@@ -169,7 +169,7 @@ def test_what_is_not_recognised_is_refused_and_left_alone(change, make, message)
         ((64, rw.Custom([1.0])), rw.RopeError, "1 entries for 8"),
     ],
 )
-def test_bad_arguments_leave_an_earlier_extension_in_force(arguments, error, message):
+def test_bad_arguments_leave_an_earlier_extension_in_place(arguments, error, message):
     model = rw.extend(build(), 48, "yarn")
     expected, before = logits(model, IDS), snapshot(model)
     with pytest.raises(error, match=message):
@@ -219,7 +219,7 @@ def test_no_call_sees_a_probe_or_half_of_a_change():
     assert all(any(torch.allclose(got, one, atol=5e-5) for one in allowed) for got in calls.result())
 
 
-def test_the_first_probe_runs_on_a_twin():
+def test_the_first_probe_runs_on_a_clone():
     model, stock, during = build().train(), logits(build(), IDS), []
 
     def call_the_model(module, args):

@@ -109,8 +109,8 @@ def test_a_cache_can_be_copied_pickled_and_cropped(model):
     ids = tokens(60)
     whole, cache = logits(model, ids), DynamicCache()
     chunked(model, ids[:, :45], 45, cache)
-    for twin in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))):
-        run = model.generate(ids[:, :50], max_new_tokens=1, **{CACHE: twin}, **SCORED)
+    for copied in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))):
+        run = model.generate(ids[:, :50], max_new_tokens=1, **{CACHE: copied}, **SCORED)
         close(run.logits[0], whole[:, 49])
     cache.crop(-25)
     close(chunked(model, ids[:, 20:], [5, 35], cache)[0], whole[:, 20:])

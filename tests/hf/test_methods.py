@@ -195,6 +195,8 @@ def test_a_static_method_refuses_a_cache_from_another(filled_by):
 
 def test_a_generation_past_a_static_length_is_refused_on_the_host(monkeypatch):
     model = rw.extend(build(), 40, "yarn")
-    monkeypatch.setattr("ropewalk.hf.seam.within", lambda positions, length: positions)  # as if left to a device
+    monkeypatch.setattr(
+        "ropewalk.hf.decoder.check_positions", lambda positions, length: positions
+    )  # as if left to a device
     with pytest.raises(rw.RopeError, match="needs 41 positions"):
         model.generate(tokens(38), max_new_tokens=9)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ropewalk as rw
-from ropewalk.hf.rotary import Rotation, Table, within
+from ropewalk.hf.rotary import TableBuilder, TableFormat, check_positions
 
 
 class Operations(TorchDispatchMode):
@@ -49,22 +49,22 @@ def test_a_patched_model_launches_and_reads_no_more_than_the_stock_one(family):
     ("axes", "shape"), [(None, (2, 50)), (rw.mrope([8, 12, 12]), (3, 2, 50)), (rw.mrope([16, 16]), (50,))]
 )
 def test_the_tables_stay_exact_at_any_position(style, axes, shape):
-    rotation = Rotation(Table(0, style, float32=True), rw.Rope(64, scaling=rw.YaRN(4, 64), axes=axes))
+    builder = TableBuilder(TableFormat(0, style, float32=True), rw.Rope(64, scaling=rw.YaRN(4, 64), axes=axes))
     positions = torch.randint(2**31, shape, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
-    expected = rotation(torch.zeros(1, dtype=torch.float64), positions)
+    expected = builder(torch.zeros(1, dtype=torch.float64), positions)
     with backends.activate("generic"):
-        assert_close(rotation(torch.zeros(1), positions), expected, atol=5e-7, rtol=0, check_dtype=False)
+        assert_close(builder(torch.zeros(1), positions), expected, atol=5e-7, rtol=0, check_dtype=False)
 
 
 def test_an_accelerator_checks_the_length_by_itself():
     positions = torch.arange(28, 32)[None]
     with mock.patch.object(torch.Tensor, "is_cpu", False):
         with Operations() as operations:
-            assert within(positions, 32) is positions
+            assert check_positions(positions, 32) is positions
         assert not operations.counts["_local_scalar_dense"]
         with pytest.raises(RuntimeError, match="past the length"):
-            within(positions + 1, 32)
+            check_positions(positions + 1, 32)
         with pytest.raises(rw.RopeError, match="needs 33 positions"):
-            within(torch.arange(33)[None], 32)
+            check_positions(torch.arange(33)[None], 32)
         with mock.patch("ropewalk.hf.rotary.private.device_assertion", return_value=None), pytest.raises(rw.RopeError):
-            within(positions + 1, 32)
+            check_positions(positions + 1, 32)

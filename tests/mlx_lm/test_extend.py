@@ -244,11 +244,11 @@ def test_one_instance_changes_and_is_restored(model):
     assert vars(llama) == names
     assert [name for name, _ in tree_flatten(model.parameters())] == parameters
     assert mlx_lm.utils.does_model_support_input_embeddings(model)
-    twin = copy.deepcopy(model)
+    clone = copy.deepcopy(model)
     assert restore(model) is model
     assert [type(module) for module in model.modules()] == [type(module) for module in other.modules()]
     assert_array_equal(model(X), stock)
-    assert_array_equal(twin(X), extend(other, 128, NEAR_FAR)(X))
+    assert_array_equal(clone(X), extend(other, 128, NEAR_FAR)(X))
 
 
 def test_a_model_is_freed_at_once(build):

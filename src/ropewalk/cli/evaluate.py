@@ -63,7 +63,7 @@ def evaluate(
     prose = _read(text, documents * length * CHARACTERS_PER_TOKEN)
     # Opened first, so that a bad name is refused before the long runs.
     with figure(plot, 11, 9, force=force) if plot else nullcontext() as drawing:
-        report = _run(model, prose, length, methods, documents, device, dtype and dtype.value)
+        report = _compare_methods(model, prose, length, methods, documents, device, dtype and dtype.value)
         from ropewalk.cli import evaluate_plot, evaluate_report
 
         (evaluate_report.print_json if as_json else evaluate_report.print_table)(report)
@@ -87,20 +87,20 @@ def _read(path: Path | None, limit: int) -> str:
     return prose
 
 
-def _run(
+def _compare_methods(
     name: str, prose: str, length: int, asked: Sequence[str], documents: int, device: str, dtype: str | None
 ) -> "Report":
-    """Whatever can be refused is, before the first long pass: the length, the text, the weights, then the methods."""
+    """Run the evaluation. The length, the text, the weights and the methods are checked before the first long pass."""
     from ropewalk.cli.evaluate_report import Report
     from ropewalk.evaluation import Trial, compare, extended_copy
-    from ropewalk.evaluation.loading import Checkpoint, reach_of
+    from ropewalk.evaluation.loading import Checkpoint, max_length_of
 
     checkpoint = Checkpoint.find(name)
     methods = _methods(checkpoint, length, asked)
     trial = Trial.of(checkpoint.load_tokenizer(), prose, length, checkpoint.trained_length, documents)
     model = checkpoint.load_model(device, dtype)
-    reach = reach_of(model.config.to_dict())
-    saved = reach if reach > checkpoint.reach else None  # an extension that loading has put in force
+    max_length = max_length_of(model.config.to_dict())
+    saved = max_length if max_length > checkpoint.max_length else None  # the length of a saved extension
     variants, skipped = {}, {}
     with progress() as show:
         for method in methods:
@@ -122,12 +122,12 @@ def _run(
 
 
 def _methods(checkpoint: "Checkpoint", length: int, asked: Sequence[str]) -> Sequence[str]:
-    """Within the model's reach there is nothing to extend, and at most a scaling of its own to measure."""
-    if length > checkpoint.reach:
+    """The methods to compare. If the model already takes `length` tokens, it can only be measured as it is."""
+    if length > checkpoint.max_length:
         return asked or DEFAULT_METHODS
     if list(asked) == ["none"] or (not asked and length > checkpoint.trained_length):
         return ["none"]
     raise RopeError(
-        f"this model already reaches {checkpoint.reach} tokens, so no method would change it: "
+        f"this model already reaches {checkpoint.max_length} tokens, so no method would change it: "
         "give a --length above that, or measure it as it is with --method none"
     )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ropewalk.cli.evaluate_report import TITLES, Report, depth_labels
 from ropewalk.cli.output import plot_text
-from ropewalk.evaluation.comparison import KEPT
+from ropewalk.evaluation.comparison import KEPT_SHARE
 from ropewalk.evaluation.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ def _by_length(axes: Any, report: Report, task: str) -> None:
         means, errors = [one.score for one in found], [one.error for one in found]
         axes.errorbar(range(len(lengths)), means, errors, marker="o", markersize=4, elinewidth=0.6, capsize=2)
     if task in comparison.doable:
-        label = f"{KEPT:.0%} of the model's own score"
-        axes.axhline(KEPT * comparison.own[task].score, color="grey", linestyle="--", label=label)
+        label = f"{KEPT_SHARE:.0%} of the model's own score"
+        axes.axhline(KEPT_SHARE * comparison.own[task].score, color="grey", linestyle="--", label=label)
     elif comparison.own:
         axes.text(0.5, 0.95, "not clearly above chance\neven when unchanged", ha="center", va="top", color="grey",
                   transform=axes.transAxes)  # fmt: skip

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ropewalk.cli.output import console, plain
 from ropewalk.evaluation import Comparison, Score, Trial
-from ropewalk.evaluation.comparison import KEPT
+from ropewalk.evaluation.comparison import KEPT_SHARE
 from ropewalk.evaluation.tasks import TASKS
 
 TITLES = {"copy": "Copying", "facts": "Facts", "frequent": "Most frequent word"}
@@ -110,9 +110,9 @@ def print_table(report: Report) -> None:
         row("    standard error", [one.error for one in longest], percent, None)
         for index, label in enumerate(depth_labels(len(longest[0].by_depth))):
             row(f"    depth {label}", [one.by_depth[index] for one in longest], percent)
-        effective(f"  keeps {KEPT:.0%} up to", task)
+        effective(f"  keeps {KEPT_SHARE:.0%} up to", task)
     table.add_section()
-    effective(f"Overall, keeps {KEPT:.0%} up to", "all")
+    effective(f"Overall, keeps {KEPT_SHARE:.0%} up to", "all")
     out = console()
     out.print(Text(plain(report.title), style="bold"), table)
     for note in _notes(report):

@@ -8,7 +8,7 @@ from ropewalk.extras import require
 
 
 def serve(context: typer.Context) -> None:
-    """Run `transformers serve`, with all its options, and with each model's saved extension in force."""
+    """Run `transformers serve`, with all its options, and apply each model's saved extension."""
     require("serve", "torch", "transformers", "accelerate", "fastapi", "uvicorn", "openai")
     from transformers.cli.serve import Serve
 
@@ -21,7 +21,7 @@ def serve(context: typer.Context) -> None:
 
 
 def lm_eval(context: typer.Context) -> None:
-    """Run lm-evaluation-harness, with all its options, and with the saved extension of an hf model in force."""
+    """Run lm-evaluation-harness, with all its options, and apply the saved extension of an hf model."""
     require("lm-eval", "torch", "transformers", "accelerate", "lm_eval")
     from lm_eval.__main__ import cli_evaluate  # type: ignore[import-untyped]
 

@@ -15,7 +15,7 @@ from ropewalk.evaluation.scoring import answers, losses, perplexity, standard_er
 from ropewalk.evaluation.tasks import TASKS
 from ropewalk.extension import extend
 
-KEPT = 0.85
+KEPT_SHARE = 0.85
 """The share of the model's own score that a method must keep."""
 MARGIN = 0.2
 """How far above chance the model's own score must be, for a share of it to mean anything."""
@@ -46,7 +46,7 @@ class Score:
     tasks: dict[str, dict[int, TaskScore]]
     """By task, then by length."""
     effective_length: dict[str, int | None]
-    """By task, and for the mean of "all" that the model can do: the length up to which `KEPT` of its own score is kept.
+    """By task, and for the mean of "all" that the model can do: the length up to which it keeps `KEPT_SHARE`.
 
     It is 0 if the shortest length already falls short, and None where the model has no score of its own to keep.
     """
@@ -64,7 +64,7 @@ class Comparison:
 
 
 def extended_copy(model: Any, length: int, scaling: Any = None) -> Any:
-    """`extend` on a copy that shares the model's weights, so that several methods can be in force side by side."""
+    """`extend` on a copy that shares the model's weights, so that several methods can be compared side by side."""
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     return extend(copy.deepcopy(model, shared), length, scaling)
 
@@ -140,5 +140,5 @@ def _effective_length(
 ) -> int | None:
     if not tasks:
         return None
-    needed = KEPT * fmean(own[task].score for task in tasks)
+    needed = KEPT_SHARE * fmean(own[task].score for task in tasks)
     return max(takewhile(lambda n: fmean(found[n][task].score for task in tasks) >= needed, found), default=0)

@@ -31,8 +31,8 @@ class Checkpoint:
     trained_length: int
     extended_length: int | None
     """What the config's own scaling stretches that to. `ropewalk inspect` gives the same two."""
-    reach: int
-    """The length that `extend` starts from."""
+    max_length: int
+    """How many tokens it takes as it is. `extend` counts its factor from here."""
 
     @classmethod
     def find(cls, name: str) -> "Checkpoint":
@@ -55,10 +55,10 @@ class Checkpoint:
             raise RopeError(f"{path} is not a model: give a hub id, or a folder with the weights and their config.json")
         base = str(path.parent) if Path(name).expanduser().exists() else name
         config = sources.as_mapping(sources.read_json(path))
-        reach = reach_of(config)
+        max_length = max_length_of(config)
         scaled = next((group for group in read(config).groups if group.rope and group.extended_length), None)
-        lengths = (scaled.trained_length or reach, scaled.extended_length) if scaled else (reach, None)
-        return cls(adapter or base, base, *lengths, reach)
+        lengths = (scaled.trained_length or max_length, scaled.extended_length) if scaled else (max_length, None)
+        return cls(adapter or base, base, *lengths, max_length)
 
     def load_tokenizer(self) -> Any:
         """An adapter's own tokenizer if it has one, else the model's."""
@@ -82,7 +82,7 @@ class Checkpoint:
         return from_pretrained(source, model_class=auto, **options)
 
 
-def reach_of(config: Mapping[str, Any]) -> int:
+def max_length_of(config: Mapping[str, Any]) -> int:
     """How many tokens a model with this config takes as it is."""
     return native_context(config).trained_length
 

@@ -13,12 +13,12 @@ CUE_TOKENS = 4
 WINNER_COUNTS, RIVAL_COUNT = (2, 2, 1, 1), 2
 """How often a label is followed by its most frequent word in each stretch of the document, and by the rival there."""
 
-_DEEDS = (
+_VERBS = (
     "sold", "bought", "counted", "ordered", "lost", "found", "borrowed", "collected", "shipped", "stored", "earned",
     "spent", "won", "owed", "saved", "packed", "hid", "buried", "donated", "inherited", "weighed", "polished",
     "delivered", "received", "carried", "sorted", "stole", "dropped", "returned", "melted", "minted", "wanted",
 )  # fmt: skip
-_OWNERS = (
+_SUBJECTS = (
     "baker", "pilot", "gardener", "librarian", "plumber", "painter", "farmer", "teacher", "lawyer", "driver", "singer",
     "tailor", "chemist", "butcher", "actor", "banker", "miner", "judge", "poet", "barber", "waiter", "architect",
     "engineer", "soldier", "dancer", "shepherd", "mayor", "doctor", "hunter", "student", "merchant", "jeweller",
@@ -82,8 +82,8 @@ def strings(vocabulary: Vocabulary, draw: random.Random) -> Iterator[Item]:
 
 def facts(vocabulary: Vocabulary, draw: random.Random) -> Iterator[Item]:
     """Sentences that give a five-digit number, to be completed. No two share their subject or their verb."""
-    for owner, deed in zip(draw.sample(_OWNERS, len(_OWNERS)), draw.sample(_DEEDS, len(_DEEDS)), strict=True):
-        cue, number = f"\nThe {owner} {deed}", str(draw.randrange(10**4, 10**5))
+    for subject, verb in zip(draw.sample(_SUBJECTS, len(_SUBJECTS)), draw.sample(_VERBS, len(_VERBS)), strict=True):
+        cue, number = f"\nThe {subject} {verb}", str(draw.randrange(10**4, 10**5))
         sentence = vocabulary.encode(f"{cue} {number} coins.\n")
         start, stop = len(vocabulary.encode(cue)), len(vocabulary.encode(f"{cue} {number}"))
         # A tokenizer that cannot spell the number would leave nothing to look up.

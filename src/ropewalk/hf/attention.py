@@ -1,7 +1,7 @@
 """ropewalk's entries in transformers' registries of attention and mask functions.
 
-A routed config names its attention "ropewalk+sdpa" or the like. A call that no method acts on goes on to the function
-after the plus, with the mask that this would have had.
+To route a config is to set its attention implementation to "ropewalk+sdpa" or the like. A call that no method acts on
+is passed on to the function named after the plus, with the mask that this function expects.
 """
 
 import copy
@@ -15,7 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ropewalk.errors import RopeError
 from ropewalk.hf.calls import current
-from ropewalk.hf.masks import Mask
+from ropewalk.hf.masks import LazyMask
 from ropewalk.hf.parts import globals_named
 from ropewalk.hf.rotary import uncompiled
 
@@ -29,14 +29,14 @@ def implementation(config: Any) -> str:
 
 
 def register(own: str) -> None:
-    """Make the routed name of an attention function known in this process."""
+    """Register ropewalk's attention and mask functions under the routed name of `own`."""
     if PREFIX + own not in ALL_ATTENTION_FUNCTIONS:
         AttentionMaskInterface.register(PREFIX + own, partial(_mask, own))
         AttentionInterface.register(PREFIX + own, partial(_attention, own))
 
 
 def route(config: Any) -> None:
-    """Send a config's attention here. Its user may have chosen another function since the last time."""
+    """Make a config use ropewalk's attention. Called for each pass, as `set_attn_implementation` may have undone it."""
     register(own := implementation(config))
     if config._attn_implementation != PREFIX + own:
         config._attn_implementation = PREFIX + own
@@ -49,10 +49,10 @@ def unroute(config: Any) -> None:
 
 
 @uncompiled(_REASON)
-def _mask(own: str, /, **arguments: Any) -> Mask:
-    if isinstance(prepared := arguments.get("attention_mask"), Mask):
+def _mask(own: str, /, **arguments: Any) -> LazyMask:
+    if isinstance(prepared := arguments.get("attention_mask"), LazyMask):
         return prepared
-    mask = Mask(own, arguments)
+    mask = LazyMask(own, arguments)
     if current.call is not None:
         current.call.add_mask(mask)
     return mask
@@ -62,25 +62,25 @@ def _mask(own: str, /, **arguments: Any) -> Mask:
 def _attention(
     own: str, module: Any, /, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> Any:
-    call = attention_mask.call if isinstance(attention_mask, Mask) else current.call
-    if call is None and isinstance(attention_mask, Mask):
+    call = attention_mask.call if isinstance(attention_mask, LazyMask) else current.call
+    if call is None and isinstance(attention_mask, LazyMask):
         raise RopeError(
             "this model has an extended model's config but not its extension, or its layers were run without their "
             "decoder: build it from the config that `restore` gives back, and extend it"
         )
-    if call is not None and call.takes(module.layer_idx, attention_mask):
+    if call is not None and call.handles(module.layer_idx, attention_mask):
         return call.attend(module, query, key, value, attention_mask, options)
     return stock_attention(own, module, query, key, value, attention_mask, options)
 
 
 def stock_attention(own: str, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
-    """The model's own attention."""
+    """Run the model's own attention function."""
     function = ALL_ATTENTION_FUNCTIONS.get(own) or next(iter(globals_named(type(module), "eager").values()))
     if "flash" in own:  # it finds its library by the name in the config
         module = copy.copy(module)
         module.config = copy.copy(module.config)
         unroute(module.config)
-    return function(module, q, k, v, mask.stock if isinstance(mask, Mask) else mask, **options)
+    return function(module, q, k, v, mask.stock if isinstance(mask, LazyMask) else mask, **options)
 
 
 # A model that is unpickled has its routed name already, and transformers makes no mask at all for an unknown one.

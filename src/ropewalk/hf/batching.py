@@ -13,9 +13,9 @@ from ropewalk.attention.method import PLAIN
 from ropewalk.errors import RopeError
 from ropewalk.hf.attention import implementation, route
 from ropewalk.hf.caches import CACHE
-from ropewalk.hf.calls import Call, require_known
-from ropewalk.hf.edits import Bound
-from ropewalk.hf.extension import Extension, Layer, unturned
+from ropewalk.hf.calls import DecoderCall, require_supported
+from ropewalk.hf.edits import WeakMethod
+from ropewalk.hf.extension import Extension, LayerMethod, identity_rope
 from ropewalk.hf.parts import locate
 from ropewalk.hf.rotary import require_within
 
@@ -23,22 +23,22 @@ _managers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 """A weak reference to the model of each manager that was made under its present extension."""
 
 
-def init_manager(seam: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def init_manager(hooks: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`model.init_continuous_batching`, which `generate_batch` and `transformers serve` call."""
-    extension, start = seam.extension, type(model).init_continuous_batching
+    extension, start = hooks.extension, type(model).init_continuous_batching
     if extension.length and extension.ropes_at(1) != extension.ropes_at(extension.length):
         raise RopeError(
             "LongRoPE's factors follow the longest sequence of a call, so requests cannot share one: "
             'use generate, or scaling="stepwise", which fixes them'
         )
-    manager = _start_routed(seam, model, start, args, kwargs) if seam.routed else start(model, *args, **kwargs)
+    manager = _start_routed(hooks, model, start, args, kwargs) if hooks.routed else start(model, *args, **kwargs)
     _managers[manager] = ref(model)
-    manager.add_request = Bound(manager, "add_request", _add_request, extension.length)
+    manager.add_request = WeakMethod(manager, "add_request", _add_request, extension.length)
     return manager
 
 
-def retire_managers(model: Any) -> None:
-    """Before a model changes: its managers' caches and masks are those of the model as it is."""
+def invalidate_managers(model: Any) -> None:
+    """Call this before a model changes: its managers' caches and masks would no longer fit it."""
     own = [manager for manager, owner in _managers.items() if owner() is model]
     if any(manager.is_running() for manager in own):
         raise RopeError("a model cannot be changed during continuous batching: stop its manager first")
@@ -48,13 +48,17 @@ def retire_managers(model: Any) -> None:
         model.destroy_cached_continuous_batching_manager()
 
 
-def _start_routed(seam: Any, model: Any, start: Any, args: Any, kwargs: Any) -> Any:
-    """The manager checks the attention's name only as it is built. Later, one that it does not know gets no mask."""
+def _start_routed(hooks: Any, model: Any, start: Any, args: Any, kwargs: Any) -> Any:
+    """Build a manager for a model that uses ropewalk's attention.
+
+    The manager refuses an attention name that it does not know, but only while it is built, so it sees "paged|eager".
+    Under ropewalk's name it then builds no mask, and `PagedCall` needs none.
+    """
     config = locate(model).decoder.config
-    require_known(implementation(config))
+    require_supported(implementation(config))
     if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
         raise RopeError("continuous batching does not know this model's chunked attention: use generate")
-    with seam.gate.change():
+    with hooks.lock.exclusive():
         route(config)
         names = [(own, own._attn_implementation) for own in (model.config, config)]
         try:
@@ -84,8 +88,8 @@ def _add_request(
     return type(manager).add_request(manager, input_ids, request_id, max_new_tokens, *args, **options)
 
 
-class PagedCall(Call):
-    """One step. A layer's keys are those of each request in turn, gathered from the paged cache."""
+class PagedCall(DecoderCall):
+    """One step of continuous batching. A layer's keys are those of each request in turn, from the paged cache."""
 
     def __init__(
         self, extension: Extension, inputs: dict[str, Any], implementation: str, windows: dict[int, int | None]
@@ -100,12 +104,12 @@ class PagedCall(Call):
     def add_mask(self, mask: Any) -> None:
         mask.call = self
 
-    def place(self, rows: int, position_ids: Tensor) -> None:
-        self.placed, self.positions = True, position_ids.reshape(-1, position_ids.shape[-1])[-1].tolist()
+    def set_positions(self, rows: int, position_ids: Tensor) -> None:
+        self.has_positions, self.positions = True, position_ids.reshape(-1, position_ids.shape[-1])[-1].tolist()
         require_within(max(self.positions) + 1, self.extension.length)
         self.long = self.is_long(max(self.positions))
 
-    def takes(self, index: int, mask: Any) -> bool:
+    def handles(self, index: int, mask: Any) -> bool:
         return True
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Any:
@@ -113,7 +117,7 @@ class PagedCall(Call):
         if CACHE != "cache":  # these releases leave the cache to the attention function
             k, v = options["cache"].update(k, v, index, options["read_index"], options["write_index"])
             k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
-        layer = self.layers.get(index) or Layer(PLAIN, unturned(q.shape[3]), None)
+        layer = self.layers.get(index) or LayerMethod(PLAIN, identity_rope(q.shape[3]), None)
         rule = layer.method, layer.rope, self._softmax(q, layer, options)
         out = q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
         has_kernel = attention.can_decode(rule[2], q[:, :, :1], k, v)

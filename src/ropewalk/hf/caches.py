@@ -1,4 +1,7 @@
-"""The stamp that says under which extension a transformers cache was filled. Its keys are never touched."""
+"""What ropewalk adds to a transformers cache: a tag, the tokens' positions, and a roll-back after a failed call.
+
+The tag says which extension filled the cache, so that another one can refuse it. Cached keys are never rewritten.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,39 +14,42 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ropewalk.attention.blocks import Integers
 from ropewalk.attention.method import END
 from ropewalk.errors import RopeError
-from ropewalk.hf.edits import Bound
+from ropewalk.hf.edits import WeakMethod
 
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__annotations__ else "past_key_values"
 """What this release of transformers calls the cache, in arguments and outputs."""
 
 
-class Stamp(NamedTuple):
-    """Empty strings stand for the stock model."""
+class CacheTag(NamedTuple):
+    """Identifies an extension by digests of its settings. Empty strings stand for the stock model."""
 
     tables: str = ""
-    """What rotated the keys."""
+    """Of the ropes that rotated the keys."""
     method: str = ""
+    """Of the layers' methods, which change the keys and values of every later layer."""
     unchanged_length: int = END
     """The method has had no effect on this many tokens."""
 
 
-STOCK = Stamp()
-DEAD = Stamp("dead")
+STOCK_TAG = CacheTag()
+INCOMPLETE = CacheTag("incomplete")
+"""Of a cache that a failed call left with more tokens in some layers than in others."""
 
 
-def stamp_of(cache: Any) -> Stamp:
-    return getattr(cache, "ropewalk_stamp", STOCK)
+def tag_of(cache: Any) -> CacheTag:
+    """A cache without a tag was filled by the stock model."""
+    return getattr(cache, "ropewalk_tag", STOCK_TAG)
 
 
-def require_usable(cache: Any, stamp: Stamp, past: int) -> None:
-    """Raise unless a cache of `past` tokens holds what a model with this stamp would have put there."""
-    found = stamp_of(cache)
-    if found == DEAD:
+def require_usable(cache: Any, tag: CacheTag, past: int) -> None:
+    """Raise unless a cache of `past` tokens holds what a model with this tag would have put there."""
+    found = tag_of(cache)
+    if found == INCOMPLETE:
         if any(_lengths(cache)):
             raise RopeError("an earlier call failed midway and left this cache incomplete: start from an empty cache")
-        cache.ropewalk_stamp = STOCK  # it has been reset
-    same = found.method == stamp.method or past <= min(found.unchanged_length, stamp.unchanged_length)
-    if past and not (same and found.tables == stamp.tables):
+        cache.ropewalk_tag = STOCK_TAG  # it has been reset
+    same = found.method == tag.method or past <= min(found.unchanged_length, tag.unchanged_length)
+    if past and not (same and found.tables == tag.tables):
         raise RopeError("this cache was not filled under the model's present extension: start from an empty cache")
 
 
@@ -55,7 +61,7 @@ def roll_back(cache: Any, past: int) -> None:
     """Take the tokens of a failed call out of a cache again, or else mark it so that it is refused."""
     if _lengths(cache) == [past] * len(cache.layers) and not any(getattr(cache, "is_linear", ())):
         return
-    stamp, cache.ropewalk_stamp = stamp_of(cache), DEAD
+    tag, cache.ropewalk_tag = tag_of(cache), INCOMPLETE
     # Sliding, quantised and recurrent layers have overwritten what they held.
     if all(type(layer) in (DynamicLayer, StaticLayer) and hasattr(layer, "crop") for layer in cache.layers):
         for layer in cache.layers:
@@ -64,11 +70,11 @@ def roll_back(cache: Any, past: int) -> None:
             elif layer.get_seq_length():
                 # The failure may have come between the keys and the values.
                 layer.keys, layer.values = (x[..., :past, :] if x.ndim == 4 else x for x in (layer.keys, layer.values))
-        cache.ropewalk_stamp = stamp
+        cache.ropewalk_tag = tag
 
 
 def run_or_roll_back(run: Callable[[], Any], cache: Any) -> Any:
-    """`run()`, after which a cache has either all of the call's tokens or none. Only a failure reads a device."""
+    """Call `run`, after which the cache has all of its tokens or none. Only a failure waits for the device."""
     if not isinstance(cache, Cache) or torch.compiler.is_compiling():
         return run()
     past = found if isinstance(found := cache.get_seq_length(), int) else found.clone()
@@ -77,7 +83,7 @@ def run_or_roll_back(run: Callable[[], Any], cache: Any) -> Any:
     except RopeError:  # a refusal comes before any change
         raise
     except BaseException:
-        if stamp_of(cache) != DEAD:
+        if tag_of(cache) != INCOMPLETE:
             roll_back(cache, int(past))
         raise
 
@@ -86,7 +92,7 @@ def record_positions(cache: Any, positions: Integers | None) -> None:
     """Keep `[axes, B, tokens]` positions with a cache, so that they follow its rows."""
     cache.ropewalk_positions = positions
     for name in ("reorder_cache", "batch_select_indices", "batch_repeat_interleave") if positions is not None else ():
-        vars(cache).setdefault(name, Bound(cache, name, _change_rows, name))
+        vars(cache).setdefault(name, WeakMethod(cache, name, _change_rows, name))
 
 
 def _change_rows(name: str, cache: Any, /, *args: Any, **kwargs: Any) -> None:

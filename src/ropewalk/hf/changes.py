@@ -1,4 +1,4 @@
-"""`extend`, `patch` and `restore`."""
+"""`extend`, `patch` and `restore`: probe a model, try the change on a clone, install it, and undo it."""
 
 import inspect
 import threading
@@ -13,12 +13,12 @@ from ropewalk.errors import RopeError, integer
 from ropewalk.hf import batching, fused, planning, saving
 from ropewalk.hf.attention import route, unroute
 from ropewalk.hf.caches import CACHE
-from ropewalk.hf.edits import Edits, Weak, own_forward
+from ropewalk.hf.decoder import DecoderHooks, model_forward, rotary_forward
+from ropewalk.hf.edits import Edits, WeakRef, instance_forward
 from ropewalk.hf.extension import Extension
 from ropewalk.hf.parts import Parts, locate, whole_model
 from ropewalk.hf.planning import Choice
-from ropewalk.hf.probe import TOKENS, Site, Survey
-from ropewalk.hf.seam import Seam, skip_tables, whole_forward
+from ropewalk.hf.probe import PROBE_TOKENS, ModelProbe, Placement
 from ropewalk.readers.sources import as_mapping
 from ropewalk.scaling import Scaling
 
@@ -28,8 +28,8 @@ _changing = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """All that has been asked of a model. Each change starts again from the stock model, so none can stack."""
+class Settings:
+    """All that has been asked of a model. Each change applies these to the stock model anew, so changes never stack."""
 
     length: int | None = None
     scaling: Choice | None = None
@@ -37,21 +37,21 @@ class Wanted:
     sinks: bool = False
 
 
-class Change(NamedTuple):
-    """How a model came by its extension."""
+class AppliedChange(NamedTuple):
+    """What was done to a model, and what saving, `SinkCache` and `restore` need to know of it."""
 
-    wanted: Wanted
+    settings: Settings
     choice: Choice | None
-    """The method that `wanted.scaling` stood for."""
+    """The method that `settings.scaling` stood for."""
     stock_config: Mapping[str, Any]
-    """Of the decoder."""
+    """The decoder's config before the change."""
     edits: Edits
-    sites: dict[int, Site]
-    widths: dict[int, int]
+    placements: dict[int, Placement]
+    head_dims: dict[int, int]
     """The head size of each layer that attends."""
     windows: dict[int, int | None]
     """Its sliding window, if it has one."""
-    wrapper: Weak
+    wrapper: WeakRef
     """The outermost module that was passed, such as a SentenceTransformer."""
 
 
@@ -59,7 +59,7 @@ def extend(model: Model, length: int, scaling: str | Scaling | Method | None = N
     """Let a transformers model take sequences of up to `length` tokens. Changes `model`, and returns it."""
     if not isinstance(scaling, str | Scaling | Method | None):
         raise TypeError(f"scaling must be a method's name, NearFar(...) or a scheme, got {type(scaling).__name__}")
-    change(model, length=integer("length", length, minimum=TOKENS), scaling=scaling)
+    change(model, length=integer("length", length, minimum=PROBE_TOKENS), scaling=scaling)
     return model
 
 
@@ -73,112 +73,116 @@ def restore(model: Model) -> Model:
     """Undo `extend` and `patch`, and return `model`. A model that was never changed stays as it is."""
     with _changing:
         for module in whole_model(model).modules():
-            if (seam := Seam.on(module)) is not None:
-                batching.retire_managers(whole_model(model))
-                with seam.gate.change():
-                    _undo(seam, module)
-                    seam.remove()
+            if (hooks := DecoderHooks.of(module)) is not None:
+                batching.invalidate_managers(whole_model(model))
+                with hooks.lock.exclusive():
+                    _undo(hooks, module)
+                    hooks.remove()
     return model
 
 
-def change(model: Any, **asked: Any) -> Seam:
-    """Add to what is wanted of a model. It is tried on a twin first, and no call sees the model until it is whole."""
+def change(model: Any, **asked: Any) -> DecoderHooks:
+    """Update a model's `Settings` and apply them. A failure leaves it as it was, and no call sees it half changed."""
     parts = locate(model)
     with _changing:
-        seam = Seam.on(parts.decoder)
-        old = seam.change if seam else None
-        wanted = replace(old.wanted if old else Wanted(), **asked)
+        hooks = DecoderHooks.of(parts.decoder)
+        old = hooks.change if hooks else None
+        settings = replace(old.settings if old else Settings(), **asked)
         outer = old.wrapper.get() if old else None
         if outer is not None and any(module is model for module in outer.modules()):
             model = outer
-        changing = old is None or old.wanted != wanted or (model is not outer and "length" in asked)
+        changing = old is None or old.settings != settings or (model is not outer and "length" in asked)
         if changing:
-            batching.retire_managers(parts.model)
-        if seam is None:
-            survey, choice, extension = _rehearse(parts, parts.twin, wanted)
-            seam = Seam(parts)
-            with seam.gate.change():
+            batching.invalidate_managers(parts.model)
+        if hooks is None:
+            probe, choice, extension = _dry_run(parts, parts.clone, settings)
+            hooks = DecoderHooks(parts)
+            with hooks.lock.exclusive():
                 try:
-                    _install(seam, model, survey, wanted, choice, extension)
+                    _install(hooks, model, probe, settings, choice, extension)
                 except BaseException:
-                    seam.remove()
+                    hooks.remove()
                     raise
         elif changing:
-            with seam.gate.change():
-                before = seam.extension, seam.routed, seam.change
-                _undo(seam, parts.decoder)
+            with hooks.lock.exclusive():
+                before = hooks.extension, hooks.routed, hooks.change
+                _undo(hooks, parts.decoder)
                 try:
-                    survey, choice, extension = _rehearse(parts, lambda: seam.stock_twin(parts), wanted)
-                    _install(seam, model, survey, wanted, choice, extension)
+                    probe, choice, extension = _dry_run(parts, lambda: hooks.stock_clone(parts), settings)
+                    _install(hooks, model, probe, settings, choice, extension)
                 except BaseException:
-                    seam.extension, seam.routed, seam.change = before
-                    seam.change.edits.redo()
-                    if seam.routed:
+                    hooks.extension, hooks.routed, hooks.change = before
+                    hooks.change.edits.redo()
+                    if hooks.routed:
                         route(parts.decoder.config)
                     raise
-        return seam
+        return hooks
 
 
-def _undo(seam: Seam, decoder: Any) -> None:
+def _undo(hooks: DecoderHooks, decoder: Any) -> None:
     unroute(decoder.config)
-    seam.change.edits.undo()
-    seam.extension, seam.routed, seam.change = None, False, None
+    hooks.change.edits.undo()
+    hooks.extension, hooks.routed, hooks.change = None, False, None
 
 
-def _rehearse(parts: Parts, twin: Any, wanted: Wanted) -> tuple[Survey, Choice | None, Extension]:
-    """Work out the change, and see that it takes effect in a twin."""
-    survey = Survey.of(parts, twin)
-    choice, extension = None, Extension(survey.tables, causal=survey.causal)
-    if wanted.length is not None:
-        choice = planning.choose(survey, wanted.length, wanted.scaling)
-        extension = planning.plan(survey, wanted.length, choice)
-    if wanted.sinks:
-        planning.require_attention(survey, "a SinkCache cannot move its keys")
-    if wanted.fused:
-        ropes = extension.ropes or tuple(survey.reading.layers)
-        extension = replace(extension, tables=fused.fused_tables(survey), ropes=ropes)
+def _dry_run(parts: Parts, clone: Any, settings: Settings) -> tuple[ModelProbe, Choice | None, Extension]:
+    """Work out the extension, and check on a clone that it takes effect."""
+    probe = ModelProbe.of(parts, clone)
+    choice, extension = None, Extension(probe.tables, causal=probe.causal)
+    if settings.length is not None:
+        choice = planning.choose(probe, settings.length, settings.scaling)
+        extension = planning.plan(probe, settings.length, choice)
+    if settings.sinks:
+        planning.require_attention(probe, "a SinkCache cannot move its keys")
+    if settings.fused:
+        ropes = extension.ropes or tuple(probe.reading.layers)
+        extension = replace(extension, tables=fused.fused_tables(probe), ropes=ropes)
     if extension.ropes is not None:
-        changed = survey.twin()
-        seam = Seam(changed)
-        _edit_layers(Edits(), changed, survey, wanted, extension)
-        seam.extension = replace(extension, layers={})
-        survey.verify(changed, extension.ropes_at(TOKENS))
-    return survey, choice, extension
+        changed = probe.clone()
+        hooks = DecoderHooks(changed)
+        _edit_layers(Edits(), changed, probe, settings, extension)
+        hooks.extension = replace(extension, layers={})
+        probe.verify(changed, extension.ropes_at(PROBE_TOKENS))
+    return probe, choice, extension
 
 
-def _install(seam: Seam, wrapper: Any, survey: Survey, wanted: Wanted, choice: Any, extension: Extension) -> None:
-    (model, decoder, rotary), edits = survey.parts, Edits()
-    stock_config, routed = as_mapping(decoder.config), wanted.sinks or extension.unchanged_length < END
-    widths = {index: seen.k.shape[-1] for index, seen in survey.seen.items()}
-    windows = {index: seen.window for index, seen in survey.seen.items()}
+def _install(
+    hooks: DecoderHooks, wrapper: Any, probe: ModelProbe, settings: Settings, choice: Any, extension: Extension
+) -> None:
+    (model, decoder, rotary), edits = probe.parts, Edits()
+    stock_config, routed = as_mapping(decoder.config), settings.sinks or extension.unchanged_length < END
+    head_dims = {index: layer.k.shape[-1] for index, layer in probe.attention_inputs.items()}
+    windows = {index: layer.window for index, layer in probe.attention_inputs.items()}
     try:
-        seam.extension = extension
-        _edit_layers(edits, survey.parts, survey, wanted, extension)
-        if wanted.length or wanted.sinks:
-            edits.own_configs(model, rotary)
+        hooks.extension = extension
+        _edit_layers(edits, probe.parts, probe, settings, extension)
+        if settings.length or settings.sinks:
+            edits.copy_configs(model, rotary)
             _keep_cache_in_generate(model, edits, extension)
             if model is not decoder and extension.causal:
-                edits.set_method(model, "forward", whole_forward, own_forward(model))
+                edits.set_method(model, "forward", model_forward, instance_forward(model))
             if hasattr(type(model), "init_continuous_batching"):
-                edits.set_method(model, "init_continuous_batching", batching.init_manager, seam)
-        if wanted.length:
-            saving.describe(survey, extension, choice, edits)
-            saving.lengthen_wrappers(wrapper, wanted.length, edits)
-        seam.change = Change(wanted, choice, stock_config, edits, survey.sites, widths, windows, Weak(wrapper))
-        seam.routed = routed
+                edits.set_method(model, "init_continuous_batching", batching.init_manager, hooks)
+        if settings.length:
+            saving.update_config(probe, extension, choice, edits)
+            saving.update_max_seq_length(wrapper, settings.length, edits)
+        hooks.change = AppliedChange(
+            settings, choice, stock_config, edits, probe.placements, head_dims, windows, WeakRef(wrapper)
+        )
+        hooks.routed = routed
         if routed:
             route(decoder.config)
     except BaseException:
         edits.undo()
-        seam.extension = None
+        hooks.extension = None
         raise
 
 
-def _edit_layers(edits: Edits, parts: Parts, survey: Survey, wanted: Wanted, extension: Extension) -> None:
+def _edit_layers(edits: Edits, parts: Parts, probe: ModelProbe, settings: Settings, extension: Extension) -> None:
     for module in parts.attention:
-        if wanted.fused:
+        if settings.fused:
             edits.set_forward(module, fused.fused_forward)
-        own = survey.reading.layers[module.layer_idx]
+        own = probe.reading.layers[module.layer_idx]
         new = extension.ropes and extension.ropes[module.layer_idx]
         if own and new and new.softmax_scale_factor != own.softmax_scale_factor:
             if not hasattr(module, "scaling"):
@@ -186,15 +190,15 @@ def _edit_layers(edits: Edits, parts: Parts, survey: Survey, wanted: Wanted, ext
                     f"the softmax scale of {type(module).__name__} must follow the scaling, and was not found"
                 )
             edits.set(module, "scaling", module.scaling * new.softmax_scale_factor / own.softmax_scale_factor)
-    if extension.ropes is not None or wanted.sinks:
-        edits.set_forward(parts.rotary, skip_tables, extension.ropes is not None)
+    if extension.ropes is not None or settings.sinks:
+        edits.set_forward(parts.rotary, rotary_forward, extension.ropes is not None)
 
 
 def _keep_cache_in_generate(model: Any, edits: Edits, extension: Extension) -> None:
     """The Phi families throw their cache away where LongRoPE would switch its factors, even if it never does."""
     own = getattr(type(model), "prepare_inputs_for_generation", None)
     if own is not None and "original_max_position_embeddings" in inspect.unwrap(own).__code__.co_names:
-        switches = extension.length is None or (extension.ropes is not None and extension.rotations is None)
+        switches = extension.length is None or (extension.ropes is not None and extension.table_builders is None)
         edits.set_method(model, "prepare_inputs_for_generation", _prepare_inputs, switches)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from ropewalk.errors import RopeError
 
 
-class Weak:
+class WeakRef:
     """A weak reference that follows its object through a deep copy or a pickle.
 
     What is stored on a model points back to it only through these. A cycle would keep its weights after `del model`.
@@ -21,14 +21,14 @@ class Weak:
         self.get = (lambda: None) if target is None else weakref.ref(target)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Weak, (self.get(),)
+        return WeakRef, (self.get(),)
 
 
-class Bound:
-    """`function(*leading, owner, ...)`, to stand on `owner` in place of its method `name`."""
+class WeakMethod:
+    """Replaces the method `name` of one instance by `function(*leading, owner, ...)`, without keeping it alive."""
 
     def __init__(self, owner: Any, name: str, function: Callable[..., Any], *leading: Any) -> None:
-        self.owner, self.name, self.function, self.leading = Weak(owner), name, function, leading
+        self.owner, self.name, self.function, self.leading = WeakRef(owner), name, function, leading
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*self.leading, self.owner.get(), *args, **kwargs)
@@ -41,28 +41,28 @@ class Bound:
 
 
 class Edits:
-    """Attributes set on instances, with what they hid. It is copied and pickled along with its model."""
+    """An undo log of attributes set on instances. It is copied and pickled along with its model."""
 
     def __init__(self) -> None:
-        self._log: list[tuple[Weak, str, list[Any]]] = []
+        self._log: list[tuple[WeakRef, str, list[Any]]] = []
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set `owner.name`, on the instance alone."""
         held = [value]
         _swap(owner, name, held)
-        self._log.append((Weak(owner), name, held))
+        self._log.append((WeakRef(owner), name, held))
 
     def set_method(self, owner: Any, name: str, function: Callable[..., Any], *leading: Any) -> None:
         """Make `owner.name(...)` run `function(*leading, owner, ...)`."""
-        self.set(owner, name, Bound(owner, name, function, *leading))
+        self.set(owner, name, WeakMethod(owner, name, function, *leading))
 
     def set_forward(self, module: nn.Module, function: Callable[..., Any], *leading: Any) -> None:
         """`set_method` for `forward`, unless that would drop what other code has put there."""
-        if own_forward(module) is not None:
+        if instance_forward(module) is not None:
             raise RopeError(f"other code has replaced the forward of this model's {type(module).__name__}: undo that")
         self.set_method(module, "forward", function, *leading)
 
-    def own_configs(self, model: nn.Module, rotary: nn.Module) -> None:
+    def copy_configs(self, model: nn.Module, rotary: nn.Module) -> None:
         """Give `model` its own config objects: two models built from one config share it.
 
         The rotary module keeps the old one, as it may compute its frequencies from it again.
@@ -81,7 +81,7 @@ class Edits:
         self._log = [
             (weak, name, held)
             for weak, name, held in self._log
-            if name != "forward" or (owner := weak.get()) is None or isinstance(own_forward(owner), Bound)
+            if name != "forward" or (owner := weak.get()) is None or isinstance(instance_forward(owner), WeakMethod)
         ]
         for entry in reversed(live := self._live()):
             _swap(*entry)
@@ -96,7 +96,7 @@ class Edits:
             _swap(*entry)
 
 
-def own_forward(module: nn.Module) -> Callable[..., Any] | None:
+def instance_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The `forward` that was set on this instance, if it is not just its class's."""
     current = vars(module).get(forward_name(module))
     return None if getattr(current, "__func__", None) is type(module).forward else current

@@ -1,4 +1,4 @@
-"""All that is in force on a model, as one immutable value. A call reads it once, so it never sees half of a change."""
+"""A model's extension as one immutable value. A call reads it once, so it never sees half of a change."""
 
 import hashlib
 from collections.abc import Mapping
@@ -7,19 +7,19 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from ropewalk.attention.method import END, Method
-from ropewalk.hf.caches import Stamp
-from ropewalk.hf.rotary import Kind, Layers, Rotation, Table, rotations
+from ropewalk.hf.caches import CacheTag
+from ropewalk.hf.rotary import LayerRopes, LayerType, TableBuilder, TableFormat, table_builders
 from ropewalk.rope import Rope
 from ropewalk.scaling import Custom
 
 
-class Layer(NamedTuple):
-    """An attention layer under a method."""
+class LayerMethod(NamedTuple):
+    """How one attention layer attends under a method."""
 
     method: Method
     rope: Rope
     """What rotated the queries and keys that it gets, on the channels where they have it."""
-    kind: Kind
+    layer_type: LayerType
     gain: float = 1.0
     """A factor on its softmax scale."""
 
@@ -28,12 +28,12 @@ class Layer(NamedTuple):
 class Extension:
     """Which tables the rotary module gives, and which layers attend under a method."""
 
-    tables: Mapping[Kind, Table]
-    ropes: Layers | None = None
+    tables: Mapping[LayerType, TableFormat]
+    ropes: LayerRopes | None = None
     """The rope of each layer, or None to leave the tables to the model."""
     length: int | None = None
     """Longer sequences are refused."""
-    layers: Mapping[int, Layer] = field(default_factory=dict)
+    layers: Mapping[int, LayerMethod] = field(default_factory=dict)
     rescaled: bool = False
     """Whether `ropes` differ from the model's own."""
     causal: bool = True
@@ -43,8 +43,8 @@ class Extension:
     """Calls that reach this far build no mask, even if no layer has a method."""
 
     def __post_init__(self) -> None:
-        # Compiled code can only read what is already there.
-        vars(self).update(stamp=self.stamp, rotations=self.rotations)
+        # Fill the cached properties now, since torch.compile cannot trace through them.
+        vars(self).update(cache_tag=self.cache_tag, table_builders=self.table_builders)
 
     @cached_property
     def unchanged_length(self) -> int:
@@ -52,25 +52,28 @@ class Extension:
         return min((layer.method.unchanged_length for layer in self.layers.values()), default=self.maskless_from)
 
     @cached_property
-    def rotations(self) -> dict[Kind, Rotation] | None:
-        """The tables, unless they are the model's or depend on length."""
+    def table_builders(self) -> dict[LayerType, TableBuilder] | None:
+        """What computes cos and sin for each layer type. None if the model does, or they depend on the length."""
         if self.ropes is None or any(rope and rope.depends_on_length for rope in self.ropes):
             return None
-        return rotations(self.tables, self.ropes)
+        return table_builders(self.tables, self.ropes)
 
-    def ropes_at(self, length: int) -> Layers:
+    def ropes_at(self, length: int) -> LayerRopes:
         """`ropes` for a call that reaches `length`."""
         return tuple(rope and rope.at_length(min(max(length, 0), self.trained_length)) for rope in self.ropes or ())
 
     @cached_property
-    def stamp(self) -> Stamp:
+    def cache_tag(self) -> CacheTag:
+        """The tag of the caches that this extension fills."""
         methods = [(index, layer.method) for index, layer in self.layers.items()]
-        return Stamp(_digest(self.rescaled and self.ropes), _digest(methods), self.unchanged_length if methods else END)
+        return CacheTag(
+            _digest(self.rescaled and self.ropes), _digest(methods), self.unchanged_length if methods else END
+        )
 
 
 @lru_cache
-def unturned(head_dim: int) -> Rope:
-    """The rope of a layer whose heads no method turns."""
+def identity_rope(head_dim: int) -> Rope:
+    """A rope that rotates nothing, for a layer without RoPE or without a method."""
     return Rope(head_dim, scaling=Custom([0.0] * (head_dim // 2)), rotary_dim=head_dim // 2 * 2)
 
 

@@ -1,6 +1,7 @@
-"""`patch`: an attention layer that rotates with the kernels, in place of its family's apply function.
+"""`patch`: attention layers that rotate with the fused kernels, in place of their family's `apply_rotary_pos_emb`.
 
-The attention interface sees q and k only after their rotation, so this needs a `forward` with other globals.
+transformers has no hook for that function: its attention interface sees q and k only after their rotation. So a patched
+layer runs a copy of its class's `forward` whose globals hold the replacement.
 """
 
 import inspect
@@ -13,28 +14,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ropewalk.checking.probe import probe
+from ropewalk.checking.probe import probe as probe_function
 from ropewalk.errors import RopeError
 from ropewalk.hf.edits import Edits
 from ropewalk.hf.parts import apply_functions
-from ropewalk.hf.probe import TOKENS, Survey
-from ropewalk.hf.rotary import Channels, DeferredRotation, Fusion, Kind, Rotation, Table, as_tuple, stock_tables
+from ropewalk.hf.probe import PROBE_TOKENS, ModelProbe
+from ropewalk.hf.rotary import (
+    ApplySpec,
+    DeferredRotation,
+    LayerType,
+    RotaryChannels,
+    TableBuilder,
+    TableFormat,
+    as_tuple,
+    stock_tables,
+)
 from ropewalk.rope import Rope
 
 Function = Callable[..., Any]
 
 
-class Rebuilt:
+class PatchedForward:
     """A class's `forward`, with each call `apply(...)` turned into `replacement(apply, ...)`."""
 
-    def __init__(self, kind: type[nn.Module], replacement: Function) -> None:
-        inner = inspect.unwrap(kind.forward)
-        replaced = {name: partial(replacement, apply) for name, apply in apply_functions(kind).items()}
+    def __init__(self, cls: type[nn.Module], replacement: Function) -> None:
+        inner = inspect.unwrap(cls.forward)
+        replaced = {name: partial(replacement, apply) for name, apply in apply_functions(cls).items()}
         self.source = inner.__globals__
         self.shared = [name for name in inner.__code__.co_names if name in self.source and name not in replaced]
         # With a `__name__`, torch.compile would look the globals up in the real module.
         self.scope = {name: value for name, value in self.source.items() if name != "__name__"} | replaced
-        self.forward = self._rebuild(kind.forward)
+        self.forward = self._rebuild(cls.forward)
 
     def _rebuild(self, function: Any) -> FunctionType:
         scope, cells = self.scope, function.__closure__
@@ -42,17 +52,19 @@ class Rebuilt:
             scope = function.__globals__
             cells = tuple(CellType(self._rebuild(inner)) if c.cell_contents is inner else c for c in cells or ())
         # A new code object, since torch.compile keeps what it has compiled on the old one.
-        twin = FunctionType(function.__code__.replace(), scope, function.__name__, function.__defaults__, cells)
-        twin.__kwdefaults__ = function.__kwdefaults__
-        return twin
+        function_copy = FunctionType(
+            function.__code__.replace(), scope, function.__name__, function.__defaults__, cells
+        )
+        function_copy.__kwdefaults__ = function.__kwdefaults__
+        return function_copy
 
-    def follow_module(self) -> None:
-        """Take up what other code has since replaced in the family's module."""
+    def refresh_globals(self) -> None:
+        """Pick up the globals that other code has since replaced in the family's module."""
         for name in self.shared:
             self.scope[name] = self.source[name]
 
 
-_fused: dict[Function, Rebuilt] = {}
+_fused: dict[Function, PatchedForward] = {}
 """By the class's `forward`, which other code may replace too."""
 
 
@@ -67,16 +79,16 @@ def _fused_apply(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def fused_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of a patched attention layer."""
-    kind = type(module)
-    if kind.forward not in _fused:
-        _fused[kind.forward] = Rebuilt(kind, _fused_apply)
-    rebuilt = _fused[kind.forward]
+    cls = type(module)
+    if cls.forward not in _fused:
+        _fused[cls.forward] = PatchedForward(cls, _fused_apply)
+    patched = _fused[cls.forward]
     if not torch.compiler.is_compiling():
-        rebuilt.follow_module()
-    return rebuilt.forward(module, *args, **kwargs)
+        patched.refresh_globals()
+    return patched.forward(module, *args, **kwargs)
 
 
-class _Use(NamedTuple):
+class _ApplyCall(NamedTuple):
     """One recorded call of a family's apply function."""
 
     layer: int
@@ -89,61 +101,63 @@ class _Use(NamedTuple):
     def arrays(self) -> tuple[Tensor, ...]:
         return self.args[: len(self.outputs)]
 
-    def again(self, *leading: Any) -> Any:
+    def replay(self, *leading: Any) -> Any:
         """The same call with other leading arguments."""
         values = [*leading, *(*self.args, *self.kwargs.values())[len(leading) :]]
         return self.apply(*values[: len(self.args)], **dict(zip(self.kwargs, values[len(self.args) :], strict=True)))
 
 
-def fused_tables(survey: Survey) -> dict[Kind, Table]:
-    """The model's tables, with how the kernels stand in for each. Raises unless they match every use of them."""
-    tables: dict[Kind, Table] = {}
-    with survey.failures():
-        for use in _record(survey):
-            kind, rope = survey.kind_of(use.layer), survey.native[use.layer]
+def fused_tables(probe: ModelProbe) -> dict[LayerType, TableFormat]:
+    """The model's table formats, each with its `ApplySpec`. Raises unless the kernels reproduce every layer."""
+    tables: dict[LayerType, TableFormat] = {}
+    with probe.errors_as_unsupported():
+        for use in _record(probe):
+            layer_type, rope = probe.layer_type_of(use.layer), probe.native[use.layer]
             if rope is None:
                 raise RopeError(f"layer {use.layer} rotates, though its config says that it does not")
-            if kind not in tables:
-                tables[kind] = replace(survey.tables[kind], fusion=_probe_fusion(survey, kind, use, rope))
-            positions = torch.arange(TOKENS, device="cpu")
-            deferred = Rotation(tables[kind], rope).deferred(positions)
-            if not all(map(survey.close, as_tuple(deferred(*use.arrays)), use.outputs)):
+            if layer_type not in tables:
+                tables[layer_type] = replace(
+                    probe.tables[layer_type], apply_spec=_probe_apply(probe, layer_type, use, rope)
+                )
+            positions = torch.arange(PROBE_TOKENS, device="cpu")
+            deferred = TableBuilder(tables[layer_type], rope).deferred(positions)
+            if not all(map(probe.close, as_tuple(deferred(*use.arrays)), use.outputs)):
                 raise RopeError("it cannot be patched, as its layers do not all rotate in one known way")
     return tables
 
 
-def _record(survey: Survey) -> list[_Use]:
-    uses: list[_Use] = []
+def _record(probe: ModelProbe) -> list[_ApplyCall]:
+    uses: list[_ApplyCall] = []
 
     def record(layer: int, apply: Function, /, *args: Any, **kwargs: Any) -> Any:
         # Some libraries' functions rotate in place.
         before = tuple(x.clone() if isinstance(x, Tensor) else x for x in args)
         outputs = apply(*args, **kwargs)
-        uses.append(_Use(layer, apply, before, kwargs, tuple(x.clone() for x in as_tuple(outputs))))
+        uses.append(_ApplyCall(layer, apply, before, kwargs, tuple(x.clone() for x in as_tuple(outputs))))
         return outputs
 
-    twin = survey.twin()
-    for module in twin.attention:
-        Edits().set_forward(module, Rebuilt(type(module), partial(record, module.layer_idx)).forward)
-    survey.run(twin)
+    clone = probe.clone()
+    for module in clone.attention:
+        Edits().set_forward(module, PatchedForward(type(module), partial(record, module.layer_idx)).forward)
+    probe.attention_outputs(clone)
     return uses
 
 
-def _probe_fusion(survey: Survey, kind: Kind, use: _Use, rope: Rope) -> Fusion:
-    heads_first, device = use.arrays[0].shape[2] == TOKENS, use.arrays[0].device
-    rotary = survey.rotary_on_cpu()
+def _probe_apply(probe: ModelProbe, layer_type: LayerType, use: _ApplyCall, rope: Rope) -> ApplySpec:
+    heads_first, device = use.arrays[0].shape[2] == PROBE_TOKENS, use.arrays[0].device
+    rotary = probe.rotary_on_cpu()
 
     def rotate(x: Tensor, positions: Tensor) -> Tensor:
         x = x[None].transpose(1, 2) if heads_first else x[None]
         where = positions[None] if rope.axes is None else positions.expand(3, 1, -1)
-        inputs = *[x] * len(use.arrays), *as_tuple(stock_tables(rotary, x, where, kind))
-        turned: Tensor = as_tuple(use.again(*(array.to(device, copy=True) for array in inputs)))[0].cpu()
+        inputs = *[x] * len(use.arrays), *as_tuple(stock_tables(rotary, x, where, layer_type))
+        turned: Tensor = as_tuple(use.replay(*(array.to(device, copy=True) for array in inputs)))[0].cpu()
         return (turned.transpose(1, 2) if heads_first else turned)[0]
 
     width = use.arrays[0].shape[-1]
     with torch.device("cpu"):
-        found = probe(rotate, width, length=TOKENS, framework="torch")
+        found = probe_function(rotate, width, length=PROBE_TOKENS, framework="torch")
     if not found.pairing:
         raise RopeError("it cannot be patched, as its apply function is not a rotation of pairs")
-    channels = Channels(width, found.rotary_start, "half" if found.reordered else found.pairing)
-    return Fusion("bhsd" if heads_first else "bshd", channels, found.reordered)
+    channels = RotaryChannels(width, found.rotary_start, "half" if found.reordered else found.pairing)
+    return ApplySpec("bhsd" if heads_first else "bshd", channels, found.reordered)

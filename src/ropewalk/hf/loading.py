@@ -1,4 +1,4 @@
-"""`from_pretrained`: a saved model or adapter, with its extension in force."""
+"""`from_pretrained`: loading a model or an adapter, and applying the extension that it was saved with."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,8 @@ from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from ropewalk.errors import RopeError
 from ropewalk.hf.changes import extend
+from ropewalk.hf.decoder import DecoderHooks
 from ropewalk.hf.parts import locate
-from ropewalk.hf.seam import Seam
 from ropewalk.writers.folder import CONFIG
 from ropewalk.writers.record import FILE_NAME, Record
 
@@ -29,7 +29,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 
 
 def from_pretrained(source: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
-    """Load a transformers model or a PEFT adapter, with the extension that it was saved with in force.
+    """Load a transformers model or a PEFT adapter, and apply the extension that it was saved with.
 
     Args:
         source: a folder or a hub id.
@@ -49,7 +49,7 @@ def from_pretrained(source: str | os.PathLike[str], *, model_class: Any = None, 
         record = saved_record(name, options)  # first, as the weights take long
         model = (model_class or _saved_class(name, options)).from_pretrained(name, **options)
     if record is not None:
-        put_in_force(model[0] if isinstance(model, tuple) else model, record)  # with `output_loading_info`
+        apply_record(model[0] if isinstance(model, tuple) else model, record)  # with `output_loading_info`
     return model
 
 
@@ -59,17 +59,17 @@ def saved_record(source: str | os.PathLike[str], options: Mapping[str, Any]) -> 
     return Record.read(path) if path else None
 
 
-def put_in_force(model: Any, record: Record, other_adapters: Sequence[str] = ()) -> None:
-    """Extend `model` as `record` says. Raises if it is another model, or that would replace what is in use."""
+def apply_record(model: Any, record: Record, other_adapters: Sequence[str] = ()) -> None:
+    """Extend `model` as `record` says. Raises if it is for another model, or would replace another extension."""
     decoder = locate(model).decoder
-    change = (seam := Seam.on(decoder)) and seam.change
+    change = (hooks := DecoderHooks.of(decoder)) and hooks.change
     config = change.stock_config if change else decoder.config.to_dict()
-    if not (change and change.wanted.length) and record.is_expressed_by(config):
+    if not (change and change.settings.length) and record.is_expressed_by(config):
         return
     record.check(config)
-    if change and (length := change.wanted.length):
-        # A name takes its factor from the length.
-        same = record.scaling in (change.choice, change.wanted.scaling)
+    if change and (length := change.settings.length):
+        # A method given by name takes its factor from the length, so that must match too.
+        same = record.scaling in (change.choice, change.settings.scaling)
         if not same or (isinstance(change.choice, str) and length != record.length):
             raise RopeError(
                 f"this was saved with {record.scaling!r} to {record.length} tokens, but the model has "
@@ -90,7 +90,7 @@ def load_and_extend(load: Any, cls: Any, pretrained_model_name_or_path: Any, *ar
     record = pretrained_model_name_or_path and saved_record(pretrained_model_name_or_path, options)
     model = load(cls, pretrained_model_name_or_path, *args, **options)
     if record and not hasattr(model, "peft_config"):  # an adapter brings its own
-        put_in_force(model, record)
+        apply_record(model, record)
     return model
 
 
@@ -127,7 +127,7 @@ def _saved_class(source: str, options: Mapping[str, Any]) -> Any:
 
 
 def _load_adapter(source: str, model_class: Any, options: dict[str, Any]) -> Any:
-    """The adapter's own record holds, and not one that lies with its base model."""
+    """Load an adapter onto its base model. The adapter's record is applied, and the base model's is ignored."""
     from peft import PeftConfig, PeftModel
 
     hub, own = _hub(options), {name: options.pop(name) for name in _ADAPTER_OPTIONS if name in options}

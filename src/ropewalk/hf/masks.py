@@ -1,4 +1,4 @@
-"""An attention mask as its rule, which takes no memory, and what each query of it sees."""
+"""Attention masks that are built only when needed, and the keys that a mask lets each query see."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,11 +19,11 @@ from ropewalk.attention.blocks import Integers
 from ropewalk.errors import RopeError
 
 MASK_ELEMENTS = 1 << 22
-"""How much of a mask is worked out at a time."""
+"""How many elements of a mask are evaluated at a time."""
 
 
-class Mask:
-    """The arguments of transformers' mask function, which the layers get in place of its result."""
+class LazyMask:
+    """The arguments of transformers' mask function. Layers get this in place of a tensor of tokens by tokens."""
 
     ndim = 4  # so that a decoder passes on one that `generate` has prepared
 
@@ -55,15 +55,23 @@ class Mask:
         return cast(Tensor, sdpa_mask(**arguments))
 
 
-def masks_in(given: Any) -> list[Any]:
+def masks_in(attention_mask: Any) -> list[Any]:
     """The masks in a decoder's `attention_mask`, which may hold one for each kind of layer."""
-    return [mask for mask in (given.values() if isinstance(given, Mapping) else [given]) if mask is not None]
+    return [
+        mask
+        for mask in (attention_mask.values() if isinstance(attention_mask, Mapping) else [attention_mask])
+        if mask is not None
+    ]
 
 
-def real_columns(given: Any, rows: int, past: int, total: int) -> NDArray[np.bool_] | None:
+def token_columns(attention_mask: Any, rows: int, past: int, total: int) -> NDArray[np.bool_] | None:
     """`[B, total]`: which columns hold a token and not padding, by a decoder's `attention_mask`. None if all do."""
-    mask = max(masks_in(given), key=lambda mask: np.inf if isinstance(mask, Mask) else mask.shape[-1], default=None)
-    if isinstance(mask, Mask):
+    mask = max(
+        masks_in(attention_mask),
+        key=lambda mask: np.inf if isinstance(mask, LazyMask) else mask.shape[-1],
+        default=None,
+    )
+    if isinstance(mask, LazyMask):
         mask = mask.arguments["attention_mask"]
     if mask is None:
         return None
@@ -77,50 +85,52 @@ def real_columns(given: Any, rows: int, past: int, total: int) -> NDArray[np.boo
         # A query on padding may be left wholly open, which then says nothing about the keys.
         allowed = _allowed(mask[:, 0, :, :total]).expand(-1, total - past, -1)
         mask = (allowed & ~allowed.all(-1, keepdim=True)).any(1) | allowed[:, -1]
-    real: NDArray[np.bool_] = mask[:, :total].cpu().bool().numpy()
-    return None if real.all() else np.broadcast_to(real, (rows, total))
+    is_token: NDArray[np.bool_] = mask[:, :total].cpu().bool().numpy()
+    return None if is_token.all() else np.broadcast_to(is_token, (rows, total))
 
 
-class Sight(NamedTuple):
+class VisibleKeys(NamedTuple):
     """The keys that each query sees, in columns of the whole sequence. Each is `[B or 1, Q]`."""
 
     first: Integers
     stop: Integers
     tokens: Integers
-    """How many it sees between those."""
+    """How many keys it sees from `first` to `stop`."""
 
 
 def key_offset(mask: Any) -> int:
     """The column of a layer's first key. A sliding cache has dropped those before it."""
-    return int(mask.arguments["kv_offset"]) if isinstance(mask, Mask) else 0
+    return int(mask.arguments["kv_offset"]) if isinstance(mask, LazyMask) else 0
 
 
 def is_causal(mask: Any) -> bool:
     """Whether each query is known to see all tokens up to itself."""
-    return mask is None or (isinstance(mask, Mask) and mask.arguments["mask_function"] is causal_mask_function)
+    return mask is None or (isinstance(mask, LazyMask) and mask.arguments["mask_function"] is causal_mask_function)
 
 
-def is_open(mask: Any) -> bool:
+def is_bidirectional(mask: Any) -> bool:
     """Whether each query is known to see all tokens."""
-    return isinstance(mask, Mask) and mask.arguments["mask_function"] is bidirectional_mask_function
+    return isinstance(mask, LazyMask) and mask.arguments["mask_function"] is bidirectional_mask_function
 
 
-def sight_of(mask: Any, queries: int, total: int) -> Sight:
-    """Work a mask out, a few queries at a time."""
+def visible_keys(mask: Any, queries: int, total: int) -> VisibleKeys:
+    """Evaluate a mask, a few queries at a time, so that it never exists whole."""
     if isinstance(mask, Tensor):
         if mask.ndim != 4 or mask.shape[1] != 1 or mask.shape[2] not in (1, queries) or mask.requires_grad:
             raise RopeError(f"a prepared attention mask must be [batch, 1, {queries}, keys], got {tuple(mask.shape)}")
         if mask.is_floating_point() and not ((mask == 0) | (mask <= -1e4)).all():
             raise RopeError("the attention mask adds a bias to some logits: it may only let keys in or shut them out")
-    elif not isinstance(mask, Mask):
+    elif not isinstance(mask, LazyMask):
         raise RopeError(f"an attention mask of type {type(mask).__name__} cannot be read: pass a 2-D padding mask")
     offset, parts, step = key_offset(mask), [], max(MASK_ELEMENTS // total, 1)
     for start in range(0, queries, step):
         stop = min(start + step, queries)
-        rows = mask.rows(start, stop) if isinstance(mask, Mask) else mask.expand(-1, -1, queries, -1)[:, :, start:stop]
+        rows = (
+            mask.rows(start, stop) if isinstance(mask, LazyMask) else mask.expand(-1, -1, queries, -1)[:, :, start:stop]
+        )
         seen = _allowed(rows[:, 0, :, : total - offset]).to(torch.uint8)
         parts.append(torch.stack([offset + seen.argmax(-1), total - seen.flip(-1).argmax(-1), seen.sum(-1)]))
-    return Sight(*torch.cat(parts, dim=-1).cpu().numpy())
+    return VisibleKeys(*torch.cat(parts, dim=-1).cpu().numpy())
 
 
 def _allowed(mask: Tensor) -> Tensor:

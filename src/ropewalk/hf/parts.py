@@ -1,4 +1,4 @@
-"""Finding the modules of a transformers model that ropewalk changes, and copying them for a trial run."""
+"""Finding the modules of a transformers model that ropewalk changes, and cloning them for a trial run."""
 
 import copy
 import inspect
@@ -23,46 +23,46 @@ class Parts(NamedTuple):
 
     @property
     def attention(self) -> list[Any]:
-        """The modules that rotate."""
+        """The attention modules that call a RoPE apply function."""
         return [module for module in self.decoder.modules() if apply_functions(type(module))]
 
-    def twin(self) -> "Parts":
-        """New modules and configs around the same weights, in eval mode. The model's callers never see them."""
-        twins: dict[int, Any] = {}
-        _twin(self.model, twins, {})
-        return Parts(*(twins[id(module)] for module in self))
+    def clone(self) -> "Parts":
+        """New modules and configs around the same weights, in eval mode. Changing them leaves the model as it is."""
+        clones: dict[int, Any] = {}
+        _clone(self.model, clones, {})
+        return Parts(*(clones[id(module)] for module in self))
 
 
-def _twin(module: nn.Module, twins: dict[int, Any], configs: dict[int, Any]) -> Any:
-    if id(module) in twins:
-        return twins[id(module)]
-    twin = twins[id(module)] = object.__new__(type(module))
+def _clone(module: nn.Module, clones: dict[int, Any], configs: dict[int, Any]) -> Any:
+    if id(module) in clones:
+        return clones[id(module)]
+    clone = clones[id(module)] = object.__new__(type(module))
 
     def rebound(value: Any) -> Any:
         """Other libraries set functions on a module that hold on to it."""
         if isinstance(value, MethodType) and value.__self__ is module:
-            return MethodType(value.__func__, twin)
+            return MethodType(value.__func__, clone)
         if isinstance(value, partial):
-            return partial(value.func, *(twin if x is module else x for x in value.args), **value.keywords)
+            return partial(value.func, *(clone if x is module else x for x in value.args), **value.keywords)
         return copy.copy(value) if isinstance(value, dict | set) else value
 
-    vars(twin).update({name: rebound(value) for name, value in vars(module).items()}, training=False)
-    vars(twin).pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
+    vars(clone).update({name: rebound(value) for name, value in vars(module).items()}, training=False)
+    vars(clone).pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
     if "config" in vars(module):
-        twin.config = copy.deepcopy(module.config, configs)
+        clone.config = copy.deepcopy(module.config, configs)
     for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _twin(child, twins, configs)
-    return twin
+        clone._modules[name] = None if child is None else _clone(child, clones, configs)
+    return clone
 
 
-def apply_functions(kind: type[nn.Module]) -> dict[str, Callable[..., Any]]:
+def apply_functions(cls: type[nn.Module]) -> dict[str, Callable[..., Any]]:
     """The global functions in a class's `forward` that may rotate. Only probing tells what they really do."""
-    return globals_named(kind, "rotary") | globals_named(kind, "rope")
+    return globals_named(cls, "rotary") | globals_named(cls, "rope")
 
 
-def globals_named(kind: type[nn.Module], word: str) -> dict[str, Callable[..., Any]]:
+def globals_named(cls: type[nn.Module], word: str) -> dict[str, Callable[..., Any]]:
     """The global functions with `word` in their name that a class's `forward` uses, as they are now."""
-    forward = inspect.unwrap(kind.forward)
+    forward = inspect.unwrap(cls.forward)
     if not isinstance(forward, FunctionType):
         return {}
     named = (name for name in forward.__code__.co_names if word in name)

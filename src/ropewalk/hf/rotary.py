@@ -1,4 +1,4 @@
-"""What a model's rotary module returns once ropewalk computes it."""
+"""Computing cos and sin in the format of a model's rotary module, and checking positions against the length."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +16,11 @@ from ropewalk.rope import Pairing, Rope
 
 Style = Literal["halves", "neighbours", "pairs", "complex"]
 STYLES: tuple[Style, ...] = ("halves", "neighbours", "pairs", "complex")
-EXACT = 1e-5
+EXACT_RTOL = 1e-5
 _PAST_LENGTH = "a position is past the length that this model was extended to"
 
-Layers = tuple[Rope | None, ...]
-Kind = str | None
+LayerRopes = tuple[Rope | None, ...]
+LayerType = str | None
 """The `layer_type` that a rotary module is called with."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,7 +31,7 @@ def uncompiled(reason: str) -> Callable[[Function], Function]:
     return cast(Callable[[Function], Function], torch.compiler.disable(reason=reason))  # type: ignore[no-untyped-call]
 
 
-class Channels(NamedTuple):
+class RotaryChannels(NamedTuple):
     """Where the rotated channels lie in some tensor of a model."""
 
     head_dim: int
@@ -40,64 +40,64 @@ class Channels(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def placed(rope: Rope, channels: Channels, reverse: bool | None = None) -> Rope:
+def on_channels(rope: Rope, channels: RotaryChannels, reverse: bool | None = None) -> Rope:
     """`rope`'s frequencies on other channels."""
     return replace(rope, **channels._asdict(), reverse=rope.reverse if reverse is None else reverse)
 
 
-class Fusion(NamedTuple):
-    """What a family's apply function does, for the kernels to do in its place."""
+class ApplySpec(NamedTuple):
+    """What a family's `apply_rotary_pos_emb` does, so that the kernels can do the same."""
 
     layout: Layout
-    channels: Channels
-    """Of the arrays that it returns."""
-    unzip: bool
-    """Whether it reads neighbouring channels and writes halves."""
+    channels: RotaryChannels
+    """In the arrays that it returns."""
+    deinterleave: bool
+    """Whether it reads interleaved pairs and writes them as halves, as DeepSeek's does."""
 
 
 @dataclass(frozen=True)
-class Table:
-    """How a model makes the cos and sin of one kind of layer."""
+class TableFormat:
+    """The format of the cos and sin that a model's rotary module returns for one layer type."""
 
     layer: int
     """One of the layers that use it."""
     style: Style
-    """Whether each value stands twice, in two halves or side by side, or once, or cos and sin are one number."""
+    """Each value is repeated ("halves", "neighbours") or given once ("pairs"), or cos and sin are one "complex"."""
     float32: bool
     """Whether it stays float32 in a 16-bit model."""
-    fusion: Fusion | None = None
+    apply_spec: ApplySpec | None = None
     """Set in a patched model."""
 
 
-class Rotation:
-    """A `Table` filled from one rope. Everything is derived here, so that a forward pass only looks it up."""
+class TableBuilder:
+    """Computes one rope's cos and sin in a `TableFormat`. All that can be is prepared here, not in each pass."""
 
-    def __init__(self, table: Table, rope: Rope) -> None:
+    def __init__(self, table: TableFormat, rope: Rope) -> None:
         self.table = table
-        self.rope = placed(rope, table.fusion.channels) if table.fusion else rope
+        self.rope = on_channels(rope, table.apply_spec.channels) if table.apply_spec else rope
         # A family that turns backwards does so as it applies its tables.
-        self._tabled = placed(rope, Channels(rope.rotary_dim, 0, "half"), reverse=False)
+        self._table_rope = on_channels(rope, RotaryChannels(rope.rotary_dim, 0, "half"), reverse=False)
 
     def __call__(self, x: Tensor, positions: Tensor) -> Any:
         """What the rotary module returns."""
-        if self.table.fusion is None or _lacks_kernels(x):
+        if self.table.apply_spec is None or _lacks_kernels(x):
             return self.cos_sin(x, positions)
         deferred = self.deferred(positions)
         return deferred if self.table.style == "complex" else (deferred, deferred)
 
     def deferred(self, positions: Tensor) -> "DeferredRotation":
-        """What stands for the tables in a patched model."""
-        assert self.table.fusion is not None
-        return DeferredRotation(self.rope, self.table.fusion, positions)
+        """What a patched model's layers get in place of cos and sin."""
+        assert self.table.apply_spec is not None
+        return DeferredRotation(self.rope, self.table.apply_spec, positions)
 
     def cos_sin(self, x: Tensor, positions: Tensor) -> Any:
         """The stock module's output for hidden states `x` at `[B, S]` or `[axes, B, S]` positions."""
-        if (axes := self._tabled.axis_of_pair) and positions.ndim == 2:
+        if (axes := self._table_rope.axis_of_pair) and positions.ndim == 2:
             positions = positions.expand(max(axes) + 1, -1, -1)
         positions = positions.to(x.device)
         if _lacks_kernels(x) and x.dtype != torch.float64 and not positions.is_floating_point():
             return self._in_few_operations(x, positions)
-        cos, sin = self._tabled.cos_sin(positions, torch.promote_types(x.dtype, torch.float32))
+        cos, sin = self._table_rope.cos_sin(positions, torch.promote_types(x.dtype, torch.float32))
         if self.table.style == "complex":
             return torch.complex(cos, sin)
         if not self.table.float32:
@@ -111,7 +111,7 @@ class Rotation:
 
     def _in_few_operations(self, x: Tensor, positions: Tensor) -> Any:
         """`cos_sin` in no more operations than the stock module. The phase is exact, and the angle within 4e-7."""
-        plan = self._tabled._fixed()
+        plan = self._table_rope._fixed()
         turns, _, amplitude = FRAMEWORK.plan_arrays(FRAMEWORK.namespace(x), plan)
         if plan.geometry.axes and positions.ndim > 1:
             phase = (positions.movedim(0, -1)[..., None] * turns[0]).sum(-2)
@@ -123,44 +123,48 @@ class Rotation:
             return torch.polar(amplitude.float(), angles)
         angles = self._widened(angles)
         tables = angles.cos(), angles.sin()
-        if self._tabled.amplitude != 1:
-            tables = tables[0] * self._tabled.amplitude, tables[1] * self._tabled.amplitude
+        if self._table_rope.amplitude != 1:
+            tables = tables[0] * self._table_rope.amplitude, tables[1] * self._table_rope.amplitude
         return tables if self.table.float32 else tuple(table.to(x.dtype) for table in tables)
 
 
 def _lacks_kernels(x: Tensor) -> bool:
-    """Whether each operation is a launch of its own. Tables and the family's apply function then take the fewest."""
+    """Whether `x` is on a device without fused kernels, where the number of operations is what counts."""
     return not torch.compiler.is_compiling() and not kernels.has_kernels([x])
 
 
-def rotations(tables: Mapping[Kind, Table], layers: Sequence[Rope | None]) -> dict[Kind, Rotation]:
-    """Each table, filled from its layers' rope."""
-    return {kind: Rotation(table, rope) for kind, table in tables.items() if (rope := layers[table.layer])}
+def table_builders(
+    tables: Mapping[LayerType, TableFormat], layers: Sequence[Rope | None]
+) -> dict[LayerType, TableBuilder]:
+    """A builder for each layer type that has a rope."""
+    return {
+        layer_type: TableBuilder(table, rope) for layer_type, table in tables.items() if (rope := layers[table.layer])
+    }
 
 
 class DeferredRotation:
     """What a patched attention layer gets for cos and sin: the rope and the positions, which need no table."""
 
-    def __init__(self, rope: Rope, fusion: Fusion, positions: Tensor) -> None:
-        self.rope, self.fusion, self.positions = rope, fusion, positions
+    def __init__(self, rope: Rope, apply_spec: ApplySpec, positions: Tensor) -> None:
+        self.rope, self.apply_spec, self.positions = rope, apply_spec, positions
 
     def to(self, *args: Any, **kwargs: Any) -> "DeferredRotation":
         """Some families move their tables to each layer's device. Positions are moved when they are used."""
         return self
 
     def __call__(self, *arrays: Tensor) -> Any:
-        if self.fusion.unzip:
+        if self.apply_spec.deinterleave:
             arrays = tuple(torch.cat((x[..., 0::2], x[..., 1::2]), -1) for x in arrays)
-        return self.rope(*arrays, positions=self.positions.to(arrays[0].device), layout=self.fusion.layout)
+        return self.rope(*arrays, positions=self.positions.to(arrays[0].device), layout=self.apply_spec.layout)
 
 
-def rotary_arguments(x: Tensor, position_ids: Tensor, layer_type: Kind = None) -> tuple[Tensor, Tensor, Kind]:
+def rotary_arguments(x: Tensor, position_ids: Tensor, layer_type: LayerType = None) -> tuple[Tensor, Tensor, LayerType]:
     """The arguments of a rotary module, however they were passed."""
     return x, position_ids, layer_type
 
 
 def stock_tables(module: nn.Module, x: Tensor, positions: Tensor, layer_type: str | None) -> Any:
-    """What transformers' own code makes of a rotary module."""
+    """The output of a rotary module's own class, bypassing hooks and a replaced `forward`."""
     return type(module).forward(module, x, positions, *([layer_type] if layer_type else []))
 
 
@@ -169,16 +173,18 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def tables_agree(rotary: nn.Module, kind: str | None, rotation: Rotation, tolerance: float = EXACT) -> bool:
-    """Whether a stock rotary module on the CPU gives `rotation`'s tables. One step shows even the slowest pair."""
-    positions = unit_positions(rotation.rope)
-    stock = as_tuple(stock_tables(rotary, torch.zeros(1, device="cpu"), positions, kind))
-    ours = as_tuple(rotation.cos_sin(torch.zeros(1, dtype=torch.float64, device="cpu"), positions))
+def tables_agree(
+    rotary: nn.Module, layer_type: str | None, builder: TableBuilder, tolerance: float = EXACT_RTOL
+) -> bool:
+    """Whether a stock rotary module on the CPU gives `builder`'s tables. Position 1 shows even the slowest pair."""
+    positions = unit_positions(builder.rope)
+    stock = as_tuple(stock_tables(rotary, torch.zeros(1, device="cpu"), positions, layer_type))
+    ours = as_tuple(builder.cos_sin(torch.zeros(1, dtype=torch.float64, device="cpu"), positions))
     if [(table.shape, table.is_complex()) for table in stock] != [(table.shape, table.is_complex()) for table in ours]:
         return False
     if stock[0].is_complex():
         stock, ours = (torch.view_as_real(stock[0]),), (torch.view_as_real(ours[0]),)
-    floor = 0 if tolerance == EXACT else 1e-7  # float16 flushes the slowest pairs
+    floor = 0 if tolerance == EXACT_RTOL else 1e-7  # float16 flushes the slowest pairs
     return all(torch.allclose(a.double(), b, rtol=tolerance, atol=floor) for a, b in zip(stock, ours, strict=True))
 
 
@@ -201,8 +207,8 @@ def require_within(needed: int, length: int | None) -> None:
         )
 
 
-def within(positions: Tensor, length: int) -> Tensor:
-    """`positions`, which must be below `length`. An accelerator or a compiled graph checks them as it runs."""
+def check_positions(positions: Tensor, length: int) -> Tensor:
+    """Return `positions`, which must be below `length`. An accelerator or a compiled graph checks as it runs."""
     if not torch.compiler.is_compiling():
         capturing = positions.is_cuda and torch.cuda.is_current_stream_capturing()
         assertion = None if positions.is_cpu else private.device_assertion(positions.device)
@@ -213,16 +219,16 @@ def within(positions: Tensor, length: int) -> Tensor:
             assertion(positions.max() < length, _PAST_LENGTH)
         return positions
     if positions.is_cpu and not torch.compiler.is_exporting():
-        return cast(Tensor, _within(positions, length))
+        return cast(Tensor, _check_positions(positions, length))
     # The compiler makes this a check on the device, which leaves the graph fit for capture.
-    assert (positions < length).all(), "a position is past the length that this model was extended to"
+    assert (positions < length).all(), _PAST_LENGTH
     return positions
 
 
 @torch.library.custom_op("ropewalk::within", mutates_args=())
-def _within(positions: Tensor, length: int) -> Tensor:
+def _check_positions(positions: Tensor, length: int) -> Tensor:
     require_within(int(positions.max()) + 1, length)
     return positions.clone()
 
 
-_within.register_fake(lambda positions, length: positions.clone())
+_check_positions.register_fake(lambda positions, length: positions.clone())

@@ -17,32 +17,31 @@ from huggingface_hub import CommitInfo, HfApi
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ropewalk.errors import RopeError
+from ropewalk.hf.decoder import DecoderHooks
 from ropewalk.hf.edits import Edits
 from ropewalk.hf.extension import Extension
-from ropewalk.hf.probe import Survey
-from ropewalk.hf.rotary import rotations, tables_agree
-from ropewalk.hf.seam import Seam
+from ropewalk.hf.probe import ModelProbe
+from ropewalk.hf.rotary import tables_agree
 from ropewalk.readers.sources import read_json
 from ropewalk.writers import files, folder
 from ropewalk.writers.config import LONGEST, changed_keys
 from ropewalk.writers.record import FILE_NAME, Record
 
 NOTE = "_context_extension"
-"""The key of a loaded config whose length holds only with ropewalk. It has what saving needs, as JSON text."""
+"""The config key that marks an extension which no stock config expresses. It holds what saving needs, as JSON text."""
 
 
-def describe(survey: Survey, extension: Extension, choice: Any, edits: Edits) -> None:
-    """Write the new length into the model's config, with a static scaling if transformers would load it the same."""
-    model, decoder, _ = survey.parts
+def update_config(probe: ModelProbe, extension: Extension, choice: Any, edits: Edits) -> None:
+    """Write the new length into the model's config, and a static scaling too if transformers would load it right."""
+    model, decoder, _ = probe.parts
     assert extension.length is not None
     if NOTE in vars(decoder.config):
         raise RopeError(
             "this model was built from an extended model's config, which does not have the trained length: "
             "build it from the config that `restore` gives back"
         )
-    try:
-        changes = _config_changes(survey, extension, extension.length)
-    except RopeError:
+    changes = _config_changes(probe, extension, extension.length)
+    if changes is None:
         note = {"declared_length": getattr(decoder.config, LONGEST)}
         try:
             note["record"] = json.loads(Record.of(decoder.config.to_dict(), extension.length, choice).to_json())
@@ -54,37 +53,39 @@ def describe(survey: Survey, extension: Extension, choice: Any, edits: Edits) ->
             edits.set(config, config.attribute_map.get(key, key), copy.deepcopy(value))
 
 
-def _config_changes(survey: Survey, extension: Extension, length: int) -> dict[str, Any]:
+def _config_changes(probe: ModelProbe, extension: Extension, length: int) -> dict[str, Any] | None:
+    """The keys that make a stock config express the extension, or None if there are none."""
     if extension.layers:
-        raise RopeError("no stock config expresses a dynamic method")
-    config = survey.parts.decoder.config
-    if extension.ropes is None or extension.rotations is None:
+        return None
+    config = probe.parts.decoder.config
+    if extension.ropes is None or extension.table_builders is None:
         if extension.ropes is not None and length > getattr(config, LONGEST):
-            raise RopeError("the model's own scaling would follow the new length")
+            return None  # the model's own scaling would follow the new length
         return {LONGEST: max(length, getattr(config, LONGEST))}
-    changes = changed_keys(config.to_dict(), extension.ropes, length)
     try:
-        rotary = type(survey.parts.rotary)(type(config).from_dict(copy.deepcopy(config.to_dict() | changes))).cpu()
-        same = all(tables_agree(rotary, *pair) for pair in rotations(survey.tables, extension.ropes).items())
-    except Exception as error:  # each config class validates in its own way
-        raise RopeError(f"transformers would not load this scaling for this family ({error})") from error
-    if not same:
-        raise RopeError("transformers would load this scaling as another rotation in this family")
-    return changes
+        changes = changed_keys(config.to_dict(), extension.ropes, length)
+    except RopeError:
+        return None
+    try:
+        rotary = type(probe.parts.rotary)(type(config).from_dict(copy.deepcopy(config.to_dict() | changes))).cpu()
+        same = all(tables_agree(rotary, *pair) for pair in extension.table_builders.items())
+    except Exception:  # the family refuses this scaling, and each config class does so in its own way
+        return None
+    return changes if same else None
 
 
-def lengthen_wrappers(wrapper: Any, length: int, edits: Edits) -> None:
-    """A SentenceTransformer and its first module cut their input at `max_seq_length`."""
-    cutting = [m for m in wrapper.modules() if isinstance(getattr(type(m), "max_seq_length", None), property)]
-    for module in cutting:
-        if hasattr(type(module), "save") and not any(inner in cutting for inner in list(module.modules())[1:]):
+def update_max_seq_length(wrapper: Any, length: int, edits: Edits) -> None:
+    """Raise `max_seq_length`, at which a SentenceTransformer and its first module truncate their input."""
+    truncating = [m for m in wrapper.modules() if isinstance(getattr(type(m), "max_seq_length", None), property)]
+    for module in truncating:
+        if hasattr(type(module), "save") and not any(inner in truncating for inner in list(module.modules())[1:]):
             edits.set_method(module, "save", _save_wrapper, module.max_seq_length)
-    for module in cutting:
+    for module in truncating:
         edits.set(module, "max_seq_length", length)
 
 
 def _save_wrapper(before: int | None, module: Any, /, output_path: Any, *args: Any, **options: Any) -> None:
-    """Beside a record, the tokenizer's limit is that of the unextended model."""
+    """Save a SentenceTransformer's module. Beside a record, its length limit is written as it was before `extend`."""
     type(module).save(module, output_path, *args, **options)
     if before is None or not Path(output_path, FILE_NAME).exists():
         return
@@ -94,19 +95,25 @@ def _save_wrapper(before: int | None, module: Any, /, output_path: Any, *args: A
                 folder.write_json(scratch, settings | {key: before})
 
 
-def _noted(config: Any) -> list[Any]:
-    """`config` and the configs inside it, as far as they have a note."""
-    inner = [found for value in vars(config).values() if isinstance(value, PreTrainedConfig) for found in _noted(value)]
+def _configs_with_note(config: Any) -> list[Any]:
+    """Those of `config` and the configs inside it that have the key `NOTE`."""
+    inner = [
+        found
+        for value in vars(config).values()
+        if isinstance(value, PreTrainedConfig)
+        for found in _configs_with_note(value)
+    ]
     return [config, *inner] if NOTE in vars(config) else inner
 
 
 def save_config(save: Any, config: Any, save_directory: Any, push_to_hub: bool = False, **options: Any) -> Any:
-    if not _noted(config):
+    """Run a config's `save_pretrained`. One with a `NOTE` is written unextended, beside its record."""
+    if not _configs_with_note(config):
         return save(config, save_directory, push_to_hub, **options)
     if push_to_hub:
         raise RopeError(f"this would upload the config without its {FILE_NAME}: use push_to_hub() instead")
     stock = copy.deepcopy(config)  # the model may be running
-    for part in _noted(stock):
+    for part in _configs_with_note(stock):
         note = json.loads(vars(part).pop(NOTE))
         setattr(part, LONGEST, note["declared_length"])
     if "obstacle" in note:
@@ -120,45 +127,45 @@ def save_config(save: Any, config: Any, save_directory: Any, push_to_hub: bool =
 
 def save_model(save: Any, model: Any, directory: Any, args: Any, options: dict[str, Any]) -> Any:
     """Run transformers' or PEFT's `save_pretrained`, which writes either a whole model or its adapters."""
-    seam = _seam_in(model)
+    hooks = _hooks_in(model)
     adapter = not isinstance(model, PreTrainedModel) or getattr(model, "_hf_peft_config_loaded", False)
     with ExitStack() as stack:
-        if seam is not None:
-            stack.enter_context(seam.gate.call())  # calls go on, and `extend` and `restore` wait
+        if hooks is not None:
+            stack.enter_context(hooks.lock.shared())  # calls go on, and `extend` and `restore` wait
         # Other processes and uploads use the folder by its name, and may be asked for by position.
         shared = torch.distributed.is_available() and torch.distributed.is_initialized()
         writes = options.get("is_main_process", args[0] if args and not adapter else True)
-        if _is_extended(seam) and writes and not (shared or args or options.get("push_to_hub")):
+        if _is_extended(hooks) and writes and not (shared or args or options.get("push_to_hub")):
             return save(model, str(stack.enter_context(_staging(Path(directory), options.get("variant")))), **options)
         result = save(model, directory, *args, **options)
-        if writes and not adapter and not _noted(model.config) and Path(directory, FILE_NAME).is_file():
+        if writes and not adapter and not _configs_with_note(model.config) and Path(directory, FILE_NAME).is_file():
             Path(directory, FILE_NAME).unlink(missing_ok=True)
         return result
 
 
-def _seam_in(model: Any) -> Any:
-    return next(filter(None, map(Seam.on, model.modules())), None)
+def _hooks_in(model: Any) -> Any:
+    return next(filter(None, map(DecoderHooks.of, model.modules())), None)
 
 
-def _is_extended(seam: Seam | None) -> bool:
-    return seam is not None and seam.change is not None and seam.change.wanted.length is not None
+def _is_extended(hooks: DecoderHooks | None) -> bool:
+    return hooks is not None and hooks.change is not None and hooks.change.settings.length is not None
 
 
 def adapter_record(model: Any, loaded_with: Record | None) -> Record | None:
     """The record to save with an adapter of `model`. It has no model config, so a static method needs one too."""
-    seam = _seam_in(model)
-    if not _is_extended(seam):  # an adapter still names the unextended base after it was loaded onto a static copy
+    hooks = _hooks_in(model)
+    if not _is_extended(hooks):  # an adapter still names the unextended base after it was loaded onto a static copy
         return loaded_with if loaded_with and loaded_with.is_expressed_by(model.config.to_dict()) else None
-    change, extension = seam.change, seam.extension
+    change, extension = hooks.change, hooks.extension
     if not (extension.layers or extension.rescaled):
         return None
-    return Record.of(change.stock_config, change.wanted.length, change.choice)
+    return Record.of(change.stock_config, change.settings.length, change.choice)
 
 
 def push_model(push: Any, model: Any, /, *args: Any, **options: Any) -> Any:
-    """An upload only adds files, so the record of an earlier model would stay in force."""
+    """Run `push_to_hub`, and delete the record of an earlier model, since an upload only adds files."""
     commit = push(model, *args, **options)
-    if isinstance(commit, CommitInfo) and not _noted(model.config) and not hasattr(model, "peft_config"):
+    if isinstance(commit, CommitInfo) and not _configs_with_note(model.config) and not hasattr(model, "peft_config"):
         hub, repo = HfApi(token=options.get("token")), commit.repo_url.repo_id
         revision = commit.pr_revision or options.get("revision")
         if hub.file_exists(repo, FILE_NAME, revision=revision):

@@ -13,13 +13,13 @@ from ropewalk.attention.method import Method
 from ropewalk.attention.sinks import Sinks
 from ropewalk.errors import RopeError, integer
 from ropewalk.hf import masks, sequences
-from ropewalk.hf.calls import Call, current
+from ropewalk.hf.calls import DecoderCall, current
 from ropewalk.hf.changes import change
-from ropewalk.hf.extension import Extension, Layer, unturned
+from ropewalk.hf.decoder import DecoderHooks
+from ropewalk.hf.extension import Extension, LayerMethod, identity_rope
 from ropewalk.hf.parts import locate
-from ropewalk.hf.rotary import Layers, placed
-from ropewalk.hf.seam import Seam
-from ropewalk.hf.sequences import Piece
+from ropewalk.hf.rotary import LayerRopes, on_channels
+from ropewalk.hf.sequences import SubBatch
 from ropewalk.readers.sources import as_mapping
 from ropewalk.scaling import LongRoPE
 from ropewalk.writers.config import native_context
@@ -111,38 +111,42 @@ class SinkCache(Cache):
         if not all(getattr(module, "is_causal", True) for module in parts.attention):
             raise RopeError("a SinkCache needs a causal model")
         ropes = _ropes_for(parts.decoder, capacity)
-        seam = change(model, sinks=True)
-        assert seam.extension is not None
+        hooks = change(model, sinks=True)
+        assert hooks.extension is not None
         config, attending = parts.decoder.config, {}
-        in_force = seam.extension.ropes_at(capacity) or native_context(seam.change.stock_config).layers
+        current_ropes = hooks.extension.ropes_at(capacity) or native_context(hooks.change.stock_config).layers
         layers: list[Any] = DynamicCache(config=config).layers
-        for index, width in seam.change.widths.items():
-            holder = index if index < len(layers) else _sharer(config, index, len(layers))
-            if _sees_past(layers[holder], capacity):
+        for index, width in hooks.change.head_dims.items():
+            holder = index if index < len(layers) else _shared_cache_layer(config, index, len(layers))
+            if _outgrows(layers[holder], capacity):
                 layers[holder] = SinkLayer(sinks, window, layers[holder].is_sliding)
-                attending[index] = Layer(self.method, unturned(width), None)
-                if (rope := ropes[index]) and (own := in_force[index]):
+                attending[index] = LayerMethod(self.method, identity_rope(width), None)
+                if (rope := ropes[index]) and (own := current_ropes[index]):
                     gain = rope.softmax_scale_factor / own.softmax_scale_factor
-                    attending[index] = Layer(self.method, placed(rope, seam.change.sites[index].channels), None, gain)
+                    attending[index] = LayerMethod(
+                        self.method, on_channels(rope, hooks.change.placements[index].channels), None, gain
+                    )
         super().__init__(layers=layers)
-        self.made_for = seam.identity, seam.extension.stamp
-        self.extension = replace(seam.extension, ropes=ropes, length=None, layers=attending)
+        self.made_for = hooks.identity, hooks.extension.cache_tag
+        self.extension = replace(hooks.extension, ropes=ropes, length=None, layers=attending)
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if getattr(current.call, "cache", None) is not self:
             raise RopeError("this SinkCache was made for another model, or before `restore`: make a new one")
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
-    def ropewalk_call(self, seam: Seam, extension: Extension, inputs: dict[str, Any], implementation: str) -> Call:
+    def ropewalk_call(
+        self, hooks: DecoderHooks, extension: Extension, inputs: dict[str, Any], implementation: str
+    ) -> DecoderCall:
         """Begin a call of the decoder."""
-        if (seam.identity, extension.stamp) != self.made_for:
+        if (hooks.identity, extension.cache_tag) != self.made_for:
             raise RopeError("this SinkCache was made for another model, or another extension: make a new one")
         if extension.tables != self.extension.tables:  # the model has been patched since
             self.extension = replace(self.extension, tables=extension.tables)
         return _SinkCall(self, self.extension, inputs, implementation)
 
 
-def _sees_past(layer: Any, capacity: int) -> bool:
+def _outgrows(layer: Any, capacity: int) -> bool:
     """Whether a cache layer would hold more than `capacity` tokens."""
     if type(layer) is DynamicSlidingWindowLayer:
         return bool(layer.sliding_window > capacity)
@@ -151,20 +155,20 @@ def _sees_past(layer: Any, capacity: int) -> bool:
     return True
 
 
-def _sharer(config: Any, index: int, cached: int) -> int:
+def _shared_cache_layer(config: Any, index: int, cached: int) -> int:
     """The layer whose keys a layer without a cache of its own reads: the last of its kind."""
     return max(earlier for earlier in range(cached) if config.layer_types[earlier] == config.layer_types[index])
 
 
-def _ropes_for(decoder: Any, capacity: int) -> Layers:
-    """Fixed ropes that reach `capacity` positions: the model's own, or those that its extension lends."""
-    changed = (seam := Seam.on(decoder)) and seam.change
+def _ropes_for(decoder: Any, capacity: int) -> LayerRopes:
+    """Fixed ropes that cover `capacity` positions: the model's own, or its extension's if it needs more."""
+    changed = (hooks := DecoderHooks.of(decoder)) and hooks.change
     native = native_context(changed.stock_config if changed else as_mapping(decoder.config))
     choice = changed.choice if changed else None
-    if isinstance(choice, Method):  # it changes no frequency, so it has none to lend
+    if isinstance(choice, Method):  # the sinks' rule replaces it, so more length must come from a scheme
         choice = "stepwise" if capacity > native.trained_length else None
     if changed and choice is not None:
-        steps = native.steps(changed.wanted.length, choice)
+        steps = native.steps(changed.settings.length, choice)
         reach, layers = next((step for step in steps if step.end >= capacity), steps[-1])
     else:
         layers = native.layers
@@ -179,23 +183,23 @@ def _ropes_for(decoder: Any, capacity: int) -> Layers:
     return tuple(rope and rope.at_length(capacity) for rope in layers)
 
 
-class _SinkCall(Call):
+class _SinkCall(DecoderCall):
     """A call in which the layers of a `SinkCache` follow its rule, whatever their own window."""
 
     def __init__(self, cache: SinkCache, extension: Extension, inputs: dict[str, Any], implementation: str) -> None:
         super().__init__(extension, inputs, implementation)
         self.cache = cache
-        self.work: list[Piece] = []
+        self.work: list[SubBatch] = []
 
-    def stamp(self, cache: Any) -> None:
-        cache.ropewalk_stamp = self.cache.made_for[1]
+    def tag_cache(self, cache: Any) -> None:
+        cache.ropewalk_tag = self.cache.made_for[1]
 
     def is_long(self, furthest: int) -> bool:
         return True
 
     def check_long(self) -> None:
-        total, method = self.past + self.count, self.cache.method
-        if self.record is not None:
+        total, method = self.past + self.num_queries, self.cache.method
+        if self.stored_positions is not None:
             raise RopeError("a SinkCache needs consecutive positions, which images and packed sequences do not have")
         if any(not isinstance(s.columns, range) or s.columns.stop != total for s in self.sequences):
             raise RopeError("a SinkCache needs padding on the left only: set the tokenizer's padding_side to 'left'")
@@ -210,18 +214,18 @@ class _SinkCall(Call):
         for layer in layers:
             layer.padding = padding
         offset = max(self.past - method.unchanged_length, 0)
-        self.work = sequences.pieces(self.sequences, self.past, offset, None, True, method.sinks)
+        self.work = sequences.sub_batches(self.sequences, self.past, offset, None, True, method.sinks)
 
     def check_mask(self, mask: Any) -> None:
-        if not isinstance(mask, masks.Mask):
+        if not isinstance(mask, masks.LazyMask):
             raise RopeError("a SinkCache takes a 2-D attention_mask, and no prepared one")
-        if not masks.is_causal(mask) and self.count > 1:
-            for _, _, _, tokens in self.pieces(mask):
+        if not masks.is_causal(mask) and self.num_queries > 1:
+            for _, _, _, tokens in self.sub_batches(mask):
                 if (
                     tokens.visible is not None
                     and (tokens.visible[1] > range(tokens.keys - tokens.queries + 1, tokens.keys + 1)).any()
                 ):
                     raise RopeError("a SinkCache needs causal attention, which the tokens of an image do not have")
 
-    def pieces(self, mask: Any, layer: int | None = None) -> list[Piece]:
-        return self.work if layer in self.layers else super().pieces(mask)
+    def sub_batches(self, mask: Any, layer: int | None = None) -> list[SubBatch]:
+        return self.work if layer in self.layers else super().sub_batches(mask)

@@ -1,7 +1,8 @@
 """Keeping an extension with a PEFT adapter.
 
-The record lies inside adapter_config.json, so it goes wherever the adapter goes. PEFT skips keys that it does not know,
-but not an unknown `peft_type`. So that holds a sentence, which is the error of any loader without these hooks.
+The record is stored inside adapter_config.json, so it goes wherever the adapter goes. A loader without these hooks must
+fail rather than drop it. PEFT skips unknown keys but raises for an unknown `peft_type`, so that field is written as a
+sentence that says what to do, and the real type is stored with the record.
 """
 
 import inspect
@@ -83,17 +84,17 @@ def save_model(save: Any, model: Any, save_directory: Any, *args: Any, **options
         _model_being_saved.reset(token)
 
 
-def _put_in_force(model: Any, config: Any, name: str) -> None:
+def _apply_record(model: Any, config: Any, name: str) -> None:
     if (record := _record_of(config)) is not None:
-        from ropewalk.hf.loading import put_in_force
+        from ropewalk.hf.loading import apply_record
 
         others = getattr(model, "peft_config", {}).items()
-        put_in_force(model, record, [other for other, own in others if other != name and _record_of(own) != record])
+        apply_record(model, record, [other for other, own in others if other != name and _record_of(own) != record])
 
 
 def _inject(inject: Any, tuner: Any, model: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
     try:
-        _put_in_force(model, tuner.peft_config[adapter_name], adapter_name)
+        _apply_record(model, tuner.peft_config[adapter_name], adapter_name)
     except RopeError:
         del tuner.peft_config[adapter_name]  # the model may share this dict
         raise
@@ -110,7 +111,7 @@ def _load(load: Any, model: Any, model_id: Any, adapter_name: str, *args: Any, *
         path = path if Path(model_id).is_dir() else Path(hf_hub_download(str(model_id), ADAPTER_CONFIG, **hub))
         content = json.loads(path.read_bytes())
     if KEY in content:
-        _put_in_force(model, import_module("peft").PeftConfig.from_pretrained(str(path.parent)), adapter_name)
+        _apply_record(model, import_module("peft").PeftConfig.from_pretrained(str(path.parent)), adapter_name)
     return load(model, model_id, adapter_name, *args, **options)
 
 

@@ -12,7 +12,7 @@ _StockLoader: Any = getattr(model_manager, "ModelLoader", object)
 
 
 class ModelLoader(_StockLoader):  # type: ignore[misc]
-    """Newer servers pickle their loader into a new process for each model, which brings ropewalk along."""
+    """Newer servers pickle their loader into a process for each model. Unpickling this one imports ropewalk there."""
 
     def load_model_and_processor(self, *args: Any, **kwargs: Any) -> Any:
         extend_on_load()

@@ -15,9 +15,9 @@ def _train(train: Any, trainer: Any, /, resume_from_checkpoint: Any = None, *arg
         from ropewalk.writers.record import Record
 
         if record := Record.read(folder):
-            from ropewalk.hf.loading import put_in_force
+            from ropewalk.hf.loading import apply_record
 
-            put_in_force(trainer.model, record)
+            apply_record(trainer.model, record)
     return train(trainer, resume_from_checkpoint, *args, **options)
 
 

@@ -17,7 +17,7 @@ from ropewalk.attention.mlx import attend
 from ropewalk.errors import RopeError
 from ropewalk.rope import Rope
 
-_WHOLE = (KVCache, BatchKVCache, QuantizedKVCache, ConcatenateKVCache)
+_FULL_CACHES = (KVCache, BatchKVCache, QuantizedKVCache, ConcatenateKVCache)
 """The caches that keep every key, in order."""
 
 
@@ -28,32 +28,32 @@ def each_cache(caches: Any) -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
-class Guard:
-    """Goes around the model's call."""
+class CallChecks:
+    """Wraps the model's `__call__`, to refuse bad input before any cache changes."""
 
     length: int
     unchanged_length: int
-    far: frozenset[int]
+    method_caches: frozenset[int]
     """Which of `each_cache` belong to layers under the method."""
 
     def __call__(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         caches = list(each_cache(given.get("cache")))
-        far = [cache for index, cache in enumerate(caches) if index in self.far]
-        for cache in far:
-            _require_whole(cache)
+        method_caches = [cache for index, cache in enumerate(caches) if index in self.method_caches]
+        for cache in method_caches:
+            _require_full_cache(cache)
         inputs = given.get("input_embeddings")
         count = (next(iter(given.values())) if inputs is None else inputs).shape[1]
-        total = _longest(next((cache for cache in far or caches if hasattr(cache, "offset")), None), count)
+        total = _longest(next((cache for cache in method_caches or caches if hasattr(cache, "offset")), None), count)
         _require_within(total, self.length)
         if given.get("mask") is not None and total > self.unchanged_length:
-            raise _own_mask()
+            raise _custom_mask_error()
         return stock(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Stands for mlx-lm's attention function in one layer. It checks again, as the inner model can be called alone."""
+    """Replaces mlx-lm's attention function in one layer. It checks again, as the inner model can be called alone."""
 
     method: Method
     rope: Rope
@@ -63,7 +63,7 @@ class Attention:
         self, stock: Callable[..., Any], queries: mx.array, keys: Any, values: Any, cache: Any, scale: float, mask: Any,
         sinks: mx.array | None = None,
     ) -> Any:  # fmt: skip
-        _require_whole(cache)
+        _require_full_cache(cache)
         count, batched = queries.shape[2], isinstance(cache, BatchKVCache)
         _require_within(count if cache is None else _longest(cache, 0), self.length)
         padding = np.array(cache.left_padding.tolist()) if batched else None
@@ -72,7 +72,7 @@ class Attention:
             return stock(queries, keys, values, cache=cache, scale=scale, mask=mask, sinks=sinks)
         # A batch's mask says what its padding does. Left unread, it is never built.
         if not batched and not _is_causal(mask, count, columns):
-            raise _own_mask()
+            raise _custom_mask_error()
         if isinstance(cache, QuantizedKVCache):
             keys, values = (mx.dequantize(x[0], x[1], x[2], cache.group_size, cache.bits) for x in (keys, values))
         if padding is not None:
@@ -100,8 +100,8 @@ def _is_causal(mask: Any, count: int, columns: int) -> bool:
     return mask == "causal" or (mask is None and count == 1)
 
 
-def _require_whole(cache: Any) -> None:
-    if cache is not None and not isinstance(cache, _WHOLE):
+def _require_full_cache(cache: Any) -> None:
+    if cache is not None and not isinstance(cache, _FULL_CACHES):
         raise RopeError(
             f"an extended model needs all its keys, in order, which a {type(cache).__name__} does not keep: "
             "use the model's own cache, without max_kv_size"
@@ -113,5 +113,5 @@ def _require_within(total: int, length: int) -> None:
         raise RopeError(f"the sequence has {total} tokens, past length={length}: extend the model to more")
 
 
-def _own_mask() -> RopeError:
+def _custom_mask_error() -> RopeError:
     return RopeError("an extended model cannot honour a mask of your own: give the padding to a BatchKVCache instead")

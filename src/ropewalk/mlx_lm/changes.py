@@ -8,9 +8,9 @@ from ropewalk.attention.nearfar import NearFar
 from ropewalk.attention.stepwise import Stepwise
 from ropewalk.errors import RopeError, integer
 from ropewalk.methods import MAX_LENGTH, Native
-from ropewalk.mlx_lm import seam
-from ropewalk.mlx_lm.calls import Attention, Guard
-from ropewalk.mlx_lm.trial import Layer, far_layers
+from ropewalk.mlx_lm import subclasses
+from ropewalk.mlx_lm.calls import Attention, CallChecks
+from ropewalk.mlx_lm.probe import ProbedLayer, probe_layers
 from ropewalk.scaling import DynamicNTK, Scaling
 from ropewalk.writers.config import LONGEST, native_context
 
@@ -27,7 +27,7 @@ def extend(model: Any, length: int, scaling: Choice = None) -> None:
         raise RopeError(f"{type(model).__name__} is not a whole mlx-lm model: pass the one that mlx_lm.load returns")
     try:
         native = _native(model, scaling)
-        layers = far_layers(model, filter(None, native.layers), native.trained_length, length)
+        layers = probe_layers(model, filter(None, native.layers), native.trained_length, length)
     except RopeError as error:
         raise RopeError(f"this mlx-lm {model.model_type} model cannot be extended: {error}") from error
     methods = zip(layers, _methods(native, layers, length, scaling), strict=True)
@@ -35,12 +35,12 @@ def extend(model: Any, length: int, scaling: Choice = None) -> None:
 
     modules = dict(model.named_modules())
     classes = [
-        (modules[layer.name], seam.with_attention(modules[layer.name], Attention(method, layer.rope, length)))
+        (modules[layer.name], subclasses.with_attention(modules[layer.name], Attention(method, layer.rope, length)))
         for layer, method in changed.items()
     ]
     unchanged_length = min((method.unchanged_length for method in changed.values()), default=END)
-    guard = Guard(length, unchanged_length, frozenset(layer.cache for layer in changed))
-    classes.append((model, seam.with_wrapper(model, guard)))
+    checks = CallChecks(length, unchanged_length, frozenset(layer.cache for layer in changed))
+    classes.append((model, subclasses.with_wrapper(model, checks)))
     restore(model)
     for module, changed_class in classes:
         module.__class__ = changed_class
@@ -49,7 +49,7 @@ def extend(model: Any, length: int, scaling: Choice = None) -> None:
 def restore(model: Any) -> None:
     """Give every module its own class back."""
     for module in model.modules():
-        if (stock := seam.stock_class(module)) is not type(module):
+        if (stock := subclasses.stock_class(module)) is not type(module):
             module.__class__ = stock
 
 
@@ -74,7 +74,7 @@ def _native(model: Any, scaling: Choice) -> Native:
     return native
 
 
-def _methods(native: Native, layers: list[Layer], length: int, scaling: Choice) -> list[Method]:
+def _methods(native: Native, layers: list[ProbedLayer], length: int, scaling: Choice) -> list[Method]:
     trained = native.trained_length
     if scaling is None or scaling == "nearfar":
         scaling = NearFar(trained)

@@ -26,7 +26,7 @@ def calls_attention(module: Any) -> bool:
 
 
 def with_attention(module: Any, attention: Callable[..., Any]) -> type:
-    """A class for the module in which `attention(stock, ...)` stands for that function, and is given it first."""
+    """A subclass for the module that calls `attention(stock function, ...)` in place of that function."""
     call = stock_class(module).__call__
     names = call.__globals__ | {_ATTENTION: functools.partial(attention, call.__globals__[_ATTENTION])}
     changed = FunctionType(call.__code__, names, call.__name__, call.__defaults__, call.__closure__)

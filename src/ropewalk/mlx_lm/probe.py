@@ -1,4 +1,4 @@
-"""Trial runs that find which layers of a model see far, and confirm how those rotate and attend.
+"""Trial runs that find a model's full-attention layers, and confirm how those rotate and attend.
 
 The config is not enough: mlx-lm reads some keys otherwise than transformers does, and mlx-lm's result is what counts.
 """
@@ -14,15 +14,15 @@ from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache,
 
 from ropewalk.checking.probe import probe
 from ropewalk.errors import RopeError
-from ropewalk.mlx_lm import seam
+from ropewalk.mlx_lm import subclasses
 from ropewalk.mlx_lm.calls import each_cache
 from ropewalk.rope import Rope
 
 _TOKENS = 2
 
 
-class Layer(NamedTuple):
-    """An attention module whose keys are rotated, and can be further away than in training."""
+class ProbedLayer(NamedTuple):
+    """An attention module with RoPE and no sliding window, whose distances grow with the input."""
 
     name: str
     """As in `named_modules`."""
@@ -34,8 +34,8 @@ class Layer(NamedTuple):
     """Whether a norm after the rotation takes the amplitude out again."""
 
 
-class _Cache:
-    """Holds nothing, stands at any position, and notes each mask that it makes beside its window."""
+class _ProbeCache:
+    """An empty cache with any offset. It records each mask that it makes, with that mask's window."""
 
     def __init__(self, offset: int, masks: list[tuple[mx.array, int | None]]) -> None:
         self.offset, self.masks, self.keys, self.used = offset, masks, mx.array([]), False
@@ -49,34 +49,34 @@ class _Cache:
         return keys, values
 
 
-class _Run:
+class _ProbeRun:
     """One run of a copy of the model. Attention returns its values, so each layer's input is the same at any offset."""
 
-    def __init__(self, model: Any, reach: int, offset: int, gain: float = 1.0) -> None:
-        self.reach, self.offset, self.gain = reach, offset, gain
+    def __init__(self, model: Any, trained: int, offset: int, gain: float = 1.0) -> None:
+        self.trained, self.offset, self.gain = trained, offset, gain
         self.arrays: dict[str, tuple[mx.array, mx.array]] = {}
         self.widths: dict[str, int] = {}
         self.masks: list[tuple[mx.array, int | None]] = []
         self.indices: dict[str, int] = {}
-        model = seam.stock_copy(model)
+        model = subclasses.stock_copy(model)
         for name, module in model.named_modules():
-            if seam.calls_attention(module):
-                module.__class__ = seam.with_attention(module, partial(self._attention, name))
+            if subclasses.calls_attention(module):
+                module.__class__ = subclasses.with_attention(module, partial(self._attention, name))
                 if getattr(module, "rope", None) is not None:
                     module.rope = partial(self._rope, name, module.rope)
         caches = [self._replace(cache) for cache in make_prompt_cache(model)]
         self.caches, self.attended = list(each_cache(caches)), False
         model(mx.arange(1, _TOKENS + 1)[None], cache=caches)
-        if not (self.attended and all(cache.used for cache in self.caches if isinstance(cache, _Cache))):
+        if not (self.attended and all(cache.used for cache in self.caches if isinstance(cache, _ProbeCache))):
             raise RopeError("a layer computes attention with code of its own")
 
     def _replace(self, cache: Any) -> Any:
         if isinstance(cache, CacheList):
             return CacheList(*map(self._replace, cache.caches))  # type: ignore[no-untyped-call]
         if type(cache) is KVCache:
-            return _Cache(self.offset, self.masks)
+            return _ProbeCache(self.offset, self.masks)
         if isinstance(cache, RotatingKVCache | ChunkedKVCache):
-            self._require_near(cache.chunk_size if isinstance(cache, ChunkedKVCache) else cache.max_size)
+            self._require_short_window(cache.chunk_size if isinstance(cache, ChunkedKVCache) else cache.max_size)
             # Some families take every layer's position from their first cache.
             cache.offset = self.offset
             if isinstance(cache, ChunkedKVCache):
@@ -85,8 +85,8 @@ class _Run:
             raise RopeError(f"it keeps its keys in a {type(cache).__name__}")
         return cache
 
-    def _require_near(self, window: int) -> None:
-        if window > self.reach:
+    def _require_short_window(self, window: int) -> None:
+        if window > self.trained:
             raise RopeError(f"it has a sliding window of {window} tokens, which is wider than the trained length")
 
     def _rope(self, name: str, rope: Callable[..., mx.array], x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
@@ -99,7 +99,7 @@ class _Run:
     ) -> mx.array:  # fmt: skip
         self.attended = True
         if not isinstance(cache, RotatingKVCache | ChunkedKVCache):
-            if not isinstance(cache, _Cache) or not mx.array_equal(keys, cache.keys):
+            if not isinstance(cache, _ProbeCache) or not mx.array_equal(keys, cache.keys):
                 raise RopeError(f"{name} attends to other keys than those in its own cache")
             windows = [window for made, window in self.masks if made is mask]
             if not windows:
@@ -109,28 +109,28 @@ class _Run:
                 self.arrays[name] = queries.astype(cache.keys.dtype), cache.keys  # some cast up after rotating
                 self.indices[name] = self.caches.index(cache)
             else:
-                self._require_near(windows[0])
+                self._require_short_window(windows[0])
         return mx.repeat(values, queries.shape[1] // values.shape[1], axis=1)
 
 
-def far_layers(model: Any, declared: Iterable[Rope], trained: int, length: int) -> list[Layer]:
+def probe_layers(model: Any, declared: Iterable[Rope], trained: int, length: int) -> list[ProbedLayer]:
     """The layers that a method acts on. Raises `RopeError` unless the runs confirm each. `model` is only read."""
     ropes, modules = list(dict.fromkeys(declared)), dict(model.named_modules())
     # The second offset is past the trained length, where some families change their frequencies.
     offsets = 3, max(min(length, 4 * trained) - _TOKENS, 1)
     try:
-        first, *moved = (_Run(model, trained, offset) for offset in (0, *offsets))
-        louder = _Run(model, trained, 0, gain=2.0)
+        first, *moved = (_ProbeRun(model, trained, offset) for offset in (0, *offsets))
+        doubled = _ProbeRun(model, trained, 0, gain=2.0)
         layers = []
         for name, (q, k) in first.arrays.items():
-            if all(_alike(k, run.arrays[name][1], 0) for run in moved):
+            if all(_same_direction(k, run.arrays[name][1], 0) for run in moved):
                 continue  # it does not rotate
             if name not in first.widths:
                 raise RopeError(f"{name} rotates with code of its own")
             rope = _measure(modules[name].rope, first.widths[name], ropes, trained)
-            rope = _place(name, rope, (q, k), [(run.offset, run.arrays[name]) for run in moved])
-            normalised = bool(_norm(louder.arrays[name][1]) < 1.001 * _norm(k))
-            layers.append(Layer(name, first.indices[name], rope, normalised))
+            rope = _locate_in_head(name, rope, (q, k), [(run.offset, run.arrays[name]) for run in moved])
+            normalised = bool(_norm(doubled.arrays[name][1]) < 1.001 * _norm(k))
+            layers.append(ProbedLayer(name, first.indices[name], rope, normalised))
     except RopeError:
         raise
     except Exception as error:  # a family that does the unexpected can fail in any way
@@ -161,13 +161,15 @@ def _with_settings_of(declared: Rope, measured: Rope) -> Rope:
     return replace(measured, base=declared.base, softmax_scale_factor=declared.softmax_scale_factor)
 
 
-def _place(name: str, rope: Rope, arrays: tuple[mx.array, ...], moved: list[tuple[int, tuple[mx.array, ...]]]) -> Rope:
+def _locate_in_head(
+    name: str, rope: Rope, arrays: tuple[mx.array, ...], moved: list[tuple[int, tuple[mx.array, ...]]]
+) -> Rope:
     """The rope within the whole head: the one that explains how q and k change with their position."""
     width = arrays[0].shape[-1]
     for start in dict.fromkeys((0, width - rope.head_dim)):
         placed = replace(rope, head_dim=width, rotary_start=rope.rotary_start + start)
         if all(
-            _alike(placed.shift(before.astype(mx.float32), by=offset, layout="bhsd"), after, offset)
+            _same_direction(placed.shift(before.astype(mx.float32), by=offset, layout="bhsd"), after, offset)
             for offset, both in moved
             for before, after in zip(arrays, both, strict=True)
         ):
@@ -175,8 +177,8 @@ def _place(name: str, rope: Rope, arrays: tuple[mx.array, ...], moved: list[tupl
     raise RopeError(f"the queries and keys of {name} do not follow one rotation from position to position")
 
 
-def _alike(expected: mx.array, found: mx.array, offset: int) -> bool:
-    """In direction, since some families scale queries by their position. MLX's float32 angles drift with the offset."""
+def _same_direction(expected: mx.array, found: mx.array, offset: int) -> bool:
+    """Compare without length, as some families scale queries by position. MLX's angles drift with the offset."""
     rounding = 1e-3 if found.dtype == mx.float32 else 2e-2
     expected, found = (x.astype(mx.float32) / _norm(x, axis=(0, 1, 3), keepdims=True) for x in (expected, found))
     return bool(_norm(expected - found) <= (rounding + 2e-7 * offset if offset else 0))
