@@ -5,6 +5,8 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from ropewalk.attention.method import Method
+from ropewalk.errors import integer
+from ropewalk.methods import require_length
 from ropewalk.scaling import Scaling
 
 Model = TypeVar("Model")
@@ -24,6 +26,9 @@ def extend(model: Model, length: int, scaling: str | Scaling | Method | None = N
             with the position; "yarn", "linear", "ntk" or "llama3", which are static and which other engines can
             load; or a scheme. It goes on top of the model's own scaling.
     """
+    if not isinstance(scaling, str | Scaling | Method | None):
+        raise TypeError(f"scaling must be a method's name, NearFar(...) or a scheme, got {type(scaling).__name__}")
+    require_length(length := integer("length", length))
     _package(model).extend(model, length, scaling)
     return model
 

@@ -41,6 +41,12 @@ METHODS = ("nearfar", *SCHEMES)
 """The names that `extend` takes. The first changes attention and no frequency."""
 
 
+def require_length(length: int) -> None:
+    """Raise for a length whose positions would not fit 32 bits."""
+    if length > MAX_LENGTH:
+        raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}")
+
+
 class Step(NamedTuple):
     """The rope of each layer for the tokens before position `end` that no earlier step covers."""
 
@@ -81,8 +87,7 @@ class Native:
 
     def steps(self, length: int, scaling: str | Scaling) -> list[Step]:
         """The steps that take the model to `length` tokens, by a scheme or its name: one if it is static."""
-        if length > MAX_LENGTH:
-            raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}")
+        require_length(length)
         trained, ropes = self.trained_length, dict.fromkeys(rope for rope in self.layers if rope is not None)
         scheme = _choose(scaling, trained, length)
         if scaling == "stepwise" and isinstance(scheme, DynamicYaRN) and all(map(_ends_ramp_early, ropes)):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from transformers import GenerationMixin
 
-from ropewalk.attention.method import END, Method
+from ropewalk.attention.method import END
 from ropewalk.errors import RopeError, integer
 from ropewalk.hf import batching, fused, planning, saving
 from ropewalk.hf.attention import route, unroute
@@ -20,7 +20,6 @@ from ropewalk.hf.parts import Parts, locate, whole_model
 from ropewalk.hf.planning import Choice
 from ropewalk.hf.probe import PROBE_TOKENS, ModelProbe, Placement
 from ropewalk.readers.sources import as_mapping
-from ropewalk.scaling import Scaling
 
 Model = TypeVar("Model")
 
@@ -55,12 +54,9 @@ class AppliedChange(NamedTuple):
     """The outermost module that was passed, such as a SentenceTransformer."""
 
 
-def extend(model: Model, length: int, scaling: str | Scaling | Method | None = None) -> Model:
-    """Let a transformers model take sequences of up to `length` tokens. Changes `model`, and returns it."""
-    if not isinstance(scaling, str | Scaling | Method | None):
-        raise TypeError(f"scaling must be a method's name, NearFar(...) or a scheme, got {type(scaling).__name__}")
+def extend(model: Any, length: int, scaling: Choice | None = None) -> None:
+    """`ropewalk.extend` for a transformers model."""
     change(model, length=integer("length", length, minimum=PROBE_TOKENS), scaling=scaling)
-    return model
 
 
 def patch(model: Model) -> Model:
@@ -69,8 +65,8 @@ def patch(model: Model) -> Model:
     return model
 
 
-def restore(model: Model) -> Model:
-    """Undo `extend` and `patch`, and return `model`. A model that was never changed stays as it is."""
+def restore(model: Any) -> None:
+    """`ropewalk.restore` for a transformers model."""
     with _changing:
         for module in whole_model(model).modules():
             if (hooks := DecoderHooks.of(module)) is not None:
@@ -78,7 +74,6 @@ def restore(model: Model) -> Model:
                 with hooks.lock.exclusive():
                     _undo(hooks, module)
                     hooks.remove()
-    return model
 
 
 def change(model: Any, **asked: Any) -> DecoderHooks:

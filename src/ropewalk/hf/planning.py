@@ -12,7 +12,7 @@ from ropewalk.hf.calls import require_supported
 from ropewalk.hf.extension import Extension, LayerMethod
 from ropewalk.hf.probe import ModelProbe
 from ropewalk.hf.rotary import on_channels
-from ropewalk.methods import MAX_LENGTH, Native, Step
+from ropewalk.methods import Native, Step
 from ropewalk.readers.sources import as_mapping
 from ropewalk.scaling import Scaling
 from ropewalk.writers.config import native_context
@@ -28,8 +28,6 @@ def native_of(probe: ModelProbe) -> Native:
 
 def choose(probe: ModelProbe, length: int, scaling: Choice | None) -> Choice:
     """Resolve the default method and "nearfar" for this model. A scheme's name stays a name."""
-    if length > MAX_LENGTH:
-        raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}")
     trained = native_of(probe).trained_length
     if scaling is None and probe.why_no_method and length > trained:
         warnings.warn(

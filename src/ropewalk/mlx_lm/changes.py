@@ -6,8 +6,8 @@ from typing import Any
 from ropewalk.attention.method import END, Method
 from ropewalk.attention.nearfar import NearFar
 from ropewalk.attention.stepwise import Stepwise
-from ropewalk.errors import RopeError, integer
-from ropewalk.methods import MAX_LENGTH, Native
+from ropewalk.errors import RopeError
+from ropewalk.methods import Native
 from ropewalk.mlx_lm import subclasses
 from ropewalk.mlx_lm.calls import Attention, CallChecks
 from ropewalk.mlx_lm.probe import ProbedLayer, probe_layers
@@ -18,11 +18,7 @@ Choice = str | Scaling | Method | None
 
 
 def extend(model: Any, length: int, scaling: Choice = None) -> None:
-    """Nothing changes until all is known to work. A second call replaces the first."""
-    if not isinstance(scaling, Choice):
-        raise TypeError(f"scaling must be a method's name, NearFar(...) or a scheme, got {type(scaling).__name__}")
-    if (length := integer("length", length)) > MAX_LENGTH:
-        raise RopeError(f"length={length} is past the limit of {MAX_LENGTH}")
+    """`ropewalk.extend` for an mlx-lm model. Nothing changes until all is known to work."""
     if not all(hasattr(model, name) for name in ("args", "layers", "model_type")):
         raise RopeError(f"{type(model).__name__} is not a whole mlx-lm model: pass the one that mlx_lm.load returns")
     try:
