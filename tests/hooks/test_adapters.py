@@ -3,15 +3,18 @@
 import copy
 import gc
 import json
+import shutil
 import subprocess
 import sys
 import weakref
+from concurrent.futures import Future
 
 import pytest
 import torch
 from hf.common import close, differs, logits
 from hf.tiny import TRAINED, build, tokens
 from hf.words import word_tokenizer
+from huggingface_hub import HfApi
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 import ropewalk as rw
@@ -222,17 +225,26 @@ def test_a_loaded_adapter_copies_and_is_freed(base, tmp_path):
         gc.enable()
 
 
-def train(model, folder, resume=None):
+@pytest.fixture
+def no_collection(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # Trainer runs it often, and it takes longer than the training
+
+
+def trainer_of(model, folder, **given):
     options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
     arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
     data = [{"input_ids": row, "labels": row} for row in tokens(64, rows=8)]
-    Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=resume)
-    return logits(model.eval(), IDS)
+    return Trainer(model, arguments, train_dataset=data, **given)
+
+
+def train(model, folder, resume=None, **given):
+    trainer = trainer_of(model, folder, **given)
+    trainer.train(resume_from_checkpoint=resume)
+    return logits(trainer.model.eval(), IDS)
 
 
 @pytest.mark.parametrize(("method", "with_lora"), [(None, True), ("yarn", True), (None, False)])
-def test_trainer_checkpoints_and_resumes(base, tmp_path, monkeypatch, method, with_lora):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # Trainer runs it often
+def test_trainer_checkpoints_and_resumes(base, tmp_path, no_collection, method, with_lora):
     model = rw.extend(base(), 96, method)
     model = adapted(model) if with_lora else model
     before, trained = logits(model, IDS), train(model, tmp_path / "run")
@@ -241,3 +253,20 @@ def test_trainer_checkpoints_and_resumes(base, tmp_path, monkeypatch, method, wi
     halfway = str(tmp_path / "run" / "checkpoint-2")
     # The checkpoint brings the extension along, even to a script that does not call `extend`.
     close(train(adapted(base()) if with_lora else base(), tmp_path / "again", halfway), trained)
+    if not with_lora:
+        close(train(None, tmp_path / "built", halfway, model_init=lambda: base()), trained)
+
+
+def test_trainers_uploads_during_training_have_the_record(base, tmp_path, monkeypatch, no_collection):
+    def upload_folder(*args, folder_path, **options):
+        shutil.copytree(folder_path, tmp_path / "hub", dirs_exist_ok=True)
+        (done := Future()).set_result(None)
+        return done
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    monkeypatch.setattr("transformers.trainer.upload_folder", upload_folder, raising=False)
+    trainer = trainer_of(rw.extend(base(), 96), tmp_path / "run")
+    trainer.args.push_to_hub, trainer.hub_model_id, trainer.push_in_progress = True, "owner/name", None
+    trainer.train()
+    close(logits(rw.from_pretrained(tmp_path / "hub"), IDS), logits(trainer.model.eval(), IDS))
