@@ -279,6 +279,18 @@ def test_a_call_that_is_refused_leaves_the_cache_usable(model):
     assert cache[0].empty()
 
 
+@pytest.mark.parametrize(("first", "count"), [("yarn", 20), ("stepwise", 40)])
+def test_a_cache_that_another_method_filled_is_refused(model, first, count):
+    cache = caches.make_prompt_cache(model)
+    extend(model, 128, first)(X[:, :count], cache=cache)
+    extend(model, 128, NEAR_FAR)
+    with pytest.raises(rw.RopeError, match="start from an empty cache"):
+        model(X[:, count:], cache=cache)
+    kept = 0 if first == "yarn" else tiny.TRAINED  # the tokens that both methods leave alone
+    caches.trim_prompt_cache(cache, count - kept)
+    assert_allclose(model(X[:, kept:], cache=cache), model(X)[:, kept:], atol=5e-5)
+
+
 def test_a_mask_is_obeyed_or_refused(model):
     attention, x = extend(model, 128).layers[0].self_attn, mx.random.normal((1, 40, 64))
     assert_array_equal(attention(x, mx.tri(40, 40, 0, dtype=mx.bool_)), attention(x, "causal"))

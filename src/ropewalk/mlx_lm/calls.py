@@ -35,6 +35,8 @@ class CallChecks:
     unchanged_length: int
     method_caches: frozenset[int]
     """Which of `each_cache` belong to layers under the method."""
+    methods: str
+    """Those layers' methods as text, which tells one extension's caches from another's."""
 
     def __call__(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
@@ -48,7 +50,19 @@ class CallChecks:
         _require_within(total, self.length)
         if given.get("mask") is not None and total > self.unchanged_length:
             raise _custom_mask_error()
+        if (first := next((cache for cache in caches if hasattr(cache, "offset")), None)) is not None:
+            self._tag(first)
         return stock(*args, **kwargs)
+
+    def _tag(self, cache: Any) -> None:
+        """Mark a cache as filled under these methods. Raises if other methods have acted on its tokens.
+
+        A cache without a tag is trusted, since mlx-lm makes new cache objects when it quantises, batches or loads one.
+        """
+        methods, unchanged_length = getattr(cache, "ropewalk_tag", (self.methods, 0))
+        if methods != self.methods and _longest(cache, 0) > min(unchanged_length, self.unchanged_length):
+            raise RopeError("this cache was not filled under the model's present extension: start from an empty cache")
+        cache.ropewalk_tag = self.methods, self.unchanged_length
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ def extend(model: Any, length: int, scaling: Choice = None) -> None:
         for layer, method in changed.items()
     ]
     unchanged_length = min((method.unchanged_length for method in changed.values()), default=END)
-    checks = CallChecks(length, unchanged_length, frozenset(layer.cache for layer in changed))
+    method_caches = frozenset(layer.cache for layer in changed)
+    checks = CallChecks(length, unchanged_length, method_caches, repr(list(dict.fromkeys(changed.values()))))
     classes.append((model, subclasses.with_wrapper(model, checks)))
     restore(model)
     for module, changed_class in classes:
