@@ -244,6 +244,7 @@ def hub(tmp_path, monkeypatch):
     return client
 
 
+@pytest.mark.filterwarnings("error:offline")
 @pytest.mark.parametrize("with_save", [False, True])
 def test_to_the_hub_and_back(tmp_path, hub, with_save):
     model = rw.extend(build(), 96)
@@ -254,7 +255,15 @@ def test_to_the_hub_and_back(tmp_path, hub, with_save):
     close(logits(rw.from_pretrained("owner/name", cache_dir=tmp_path), IDS), logits(model, IDS))
     assert AutoModelForCausalLM.from_pretrained(hub.files).config.max_position_embeddings == TRAINED
     rw.restore(model).push_to_hub("owner/name")
+    (absent := hub.repo / ".no_exist" / hub.files.name).mkdir(parents=True)
+    (absent / "ropewalk.json").touch()  # as a load with the hub in reach would have noted
     close(logits(rw.from_pretrained("owner/name", cache_dir=tmp_path), IDS), logits(build(), IDS))
+
+
+def test_offline_a_record_that_was_never_fetched_is_not_dropped_in_silence(tmp_path, hub):
+    (saved(rw.extend(build(), 96), hub.files) / "ropewalk.json").unlink()  # what transformers' own loader caches
+    with pytest.warns(UserWarning, match="offline.*owner/name has a saved extension"):
+        rw.from_pretrained("owner/name", cache_dir=tmp_path)
 
 
 @pytest.mark.parametrize(("method", "promised"), [(None, 24), ("yarn", 96)])

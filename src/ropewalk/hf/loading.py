@@ -1,11 +1,14 @@
 """`from_pretrained`: loading a model or an adapter, and applying the extension that it was saved with."""
 
 import os
+import posixpath
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
@@ -49,14 +52,24 @@ def from_pretrained(source: str | os.PathLike[str], *, model_class: Any = None, 
         record = saved_record(name, options)  # first, as the weights take long
         model = (model_class or _saved_class(name, options)).from_pretrained(name, **options)
     if record is not None:
-        apply_record(model[0] if isinstance(model, tuple) else model, record)  # with `output_loading_info`
+        apply_record(_model_in(model), record)
     return model
 
 
 def saved_record(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Record | None:
     """The record in a model's folder or hub repository."""
-    path = _find(source, FILE_NAME, options)
-    return Record.read(path) if path else None
+    if path := _find(source, FILE_NAME, options):
+        return Record.read(path)
+    if not os.path.isdir(source) and (is_offline_mode() or options.get("local_files_only")):
+        name = posixpath.join(options.get("subfolder") or "", FILE_NAME)
+        # The cache also remembers the files that a repository was found to lack.
+        if try_to_load_from_cache(str(source), name, options.get("cache_dir"), options.get("revision")) is None:
+            warnings.warn(
+                f"offline, ropewalk cannot tell whether {source} has a saved extension, and loads it without one: "
+                f"load it once with ropewalk while online, which fetches its {FILE_NAME}",
+                stacklevel=3,
+            )
+    return None
 
 
 def apply_record(model: Any, record: Record, other_adapters: Sequence[str] = ()) -> None:
@@ -88,10 +101,15 @@ def apply_record(model: Any, record: Record, other_adapters: Sequence[str] = ())
 def load_and_extend(load: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
     """Run transformers' own `from_pretrained`, which is `load`, and apply the checkpoint's record."""
     record = pretrained_model_name_or_path and saved_record(pretrained_model_name_or_path, options)
-    model = load(cls, pretrained_model_name_or_path, *args, **options)
-    if record and not hasattr(model, "peft_config"):  # an adapter brings its own
-        apply_record(model, record)
-    return model
+    loaded = load(cls, pretrained_model_name_or_path, *args, **options)
+    if record and not hasattr(_model_in(loaded), "peft_config"):  # an adapter brings its own
+        apply_record(_model_in(loaded), record)
+    return loaded
+
+
+def _model_in(loaded: Any) -> Any:
+    """With `output_loading_info`, a loader returns the model in a tuple."""
+    return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
 def _hub(options: Mapping[str, Any]) -> dict[str, Any]:
