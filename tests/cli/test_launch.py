@@ -9,17 +9,22 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from functools import partialmethod
+from unittest import mock
 
 import pytest
 import torch
 from hf.common import close, logits
 from hf.tiny import TRAINED, build, tokens
 from hf.words import text, word_tokenizer
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import ropewalk as rw
+from ropewalk.cli import app
+from ropewalk.hooks.transformers import extend_on_load
 
 IDS = tokens(80)
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +33,14 @@ def folder(tmp_path_factory):
     rw.extend(build(), 96).save_pretrained(path)
     word_tokenizer(model_max_length=TRAINED).save_pretrained(path)
     return str(path)
+
+
+@pytest.fixture
+def own_loader(monkeypatch):
+    """The commands wrap transformers' loader for the rest of their process. This unwraps it after the test."""
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"])
+    yield
+    extend_on_load.cache_clear()
 
 
 def test_the_server_answers_as_the_extended_model(folder, tmp_path):
@@ -68,26 +81,39 @@ def test_the_server_answers_as_the_extended_model(folder, tmp_path):
     assert answer == extended != stock
 
 
-def test_the_harness_scores_the_whole_length(folder, tmp_path, monkeypatch):
+def test_the_harness_scores_the_whole_length(folder, tmp_path, monkeypatch, own_loader):
     pytest.importorskip("lm_eval")
     from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    # Indexing the harness's thousands of built-in tasks would take most of the time.
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
     model = rw.from_pretrained(folder)
     assert HFLM(model, tokenizer=folder).max_length == 96
     assert HFLM(folder, device="cpu").max_length == TRAINED
 
     (tmp_path / "data.jsonl").write_text(json.dumps({"start": text(IDS[:, :70]), "end": text(IDS[:, 70:])}))
-    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "data.jsonl"}}}
+    data = {"data_files": {"test": "data.jsonl"}, "cache_dir": str(tmp_path / "cache")}
+    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": data}
     task |= {"test_split": "test", "output_type": "loglikelihood", "doc_to_text": "start", "doc_to_target": " {{end}}"}
     (tmp_path / "local.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "perplexity"}]}))
-    command = [sys.executable, "-m", "ropewalk", "lm-eval", "--model", "hf", "--model_args", f"pretrained={folder}"]
+    command = ["lm-eval", "--model", "hf", "--model_args", f"pretrained={folder}"]
     command += ["--tasks", "local.yaml", "--device", "cpu", "--output_path", "out", "--log_samples"]
-    environment = os.environ | OFFLINE | {"HF_DATASETS_CACHE": str(tmp_path / "cache"), "DISABLE_MULTIPROC": "1"}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["ropewalk"])
+    with mock.patch.dict(os.environ, DISABLE_MULTIPROC="1"):  # the harness sets variables of its own too
+        app(command, standalone_mode=False)
     (samples,) = tmp_path.glob("out/*/samples_*.jsonl")
     expected = torch.log_softmax(logits(model, IDS)[0, 69:-1], -1).gather(1, IDS[0, 70:, None]).sum()
     assert json.loads(samples.read_text())["perplexity"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_programs_loader_may_ask_for_loading_info(folder, own_loader):
+    extend_on_load()
+    model, _ = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert model.config.max_position_embeddings == 96
 
 
 def test_eval_loads_the_saved_extension(folder):

@@ -185,10 +185,9 @@ def test_only_a_model_is_extended():
 @pytest.mark.parametrize("change", [*CHANGES.values(), lambda model: rw.SinkCache(model, 2, 8)])
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_a_deleted_model_is_freed_at_once(change, family):
-    model = build(family)
-    gc.collect()
     gc.disable()
     try:
+        model = build(family)
         change(model)
         logits(model, IDS)
         weights = [weakref.ref(parameter) for parameter in model.parameters()]

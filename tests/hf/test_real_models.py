@@ -2,11 +2,14 @@
 
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 from hf.common import logits
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ropewalk as rw
+
+pytestmark = pytest.mark.download
 
 
 def load(name, length):

@@ -1,6 +1,7 @@
 """Tiny random transformers models."""
 
 import copy
+import functools
 
 import torch
 import transformers
@@ -85,9 +86,14 @@ TOWERS = {
 }  # fmt: skip
 
 
+@functools.cache
+def keys_of(family):
+    config = AutoConfig.for_model(family).get_text_config()
+    return {*config.to_dict(), *config.attribute_map}
+
+
 def configure(family, **changes):
-    known = AutoConfig.for_model(family).get_text_config()
-    known = {*known.to_dict(), *known.attribute_map}
+    known = keys_of(family)
     settings = {key: value for key, value in SMALL.items() if key in known} | FAMILIES.get(family, {}) | changes
     settings = copy.deepcopy({key: value for key, value in settings.items() if (key, value) != ("head_dim", None)})
     if family in TOWERS:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
@@ -40,6 +41,8 @@ def _clone(module: nn.Module, clones: dict[int, Any], configs: dict[int, Any]) -
 
     def rebound(value: Any) -> Any:
         """Other libraries set functions on a module that hold on to it."""
+        if type(value) in (dict, OrderedDict, set):  # a dozen for each module, and `copy.copy` is slow on them
+            return value.copy()
         if isinstance(value, MethodType) and value.__self__ is module:
             return MethodType(value.__func__, clone)
         if isinstance(value, partial):
