@@ -244,11 +244,11 @@ def test_one_instance_changes_and_is_restored(model):
     assert vars(llama) == names
     assert [name for name, _ in tree_flatten(model.parameters())] == parameters
     assert mlx_lm.utils.does_model_support_input_embeddings(model)
-    twin = copy.deepcopy(model)
+    clone = copy.deepcopy(model)
     assert restore(model) is model
     assert [type(module) for module in model.modules()] == [type(module) for module in other.modules()]
     assert_array_equal(model(X), stock)
-    assert_array_equal(twin(X), extend(other, 128, NEAR_FAR)(X))
+    assert_array_equal(clone(X), extend(other, 128, NEAR_FAR)(X))
 
 
 def test_a_model_is_freed_at_once(build):
@@ -277,6 +277,18 @@ def test_a_call_that_is_refused_leaves_the_cache_usable(model):
     with pytest.raises(rw.RopeError, match="RotatingKVCache"):
         model(X[:, :9], cache=cache)
     assert cache[0].empty()
+
+
+@pytest.mark.parametrize(("first", "count"), [("yarn", 20), ("stepwise", 40)])
+def test_a_cache_that_another_method_filled_is_refused(model, first, count):
+    cache = caches.make_prompt_cache(model)
+    extend(model, 128, first)(X[:, :count], cache=cache)
+    extend(model, 128, NEAR_FAR)
+    with pytest.raises(rw.RopeError, match="start from an empty cache"):
+        model(X[:, count:], cache=cache)
+    kept = 0 if first == "yarn" else tiny.TRAINED  # the tokens that both methods leave alone
+    caches.trim_prompt_cache(cache, count - kept)
+    assert_allclose(model(X[:, kept:], cache=cache), model(X)[:, kept:], atol=5e-5)
 
 
 def test_a_mask_is_obeyed_or_refused(model):
