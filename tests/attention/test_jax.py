@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import ropewalk as rw
 from ropewalk.attention.blocks import Softmax
-from ropewalk.attention.call import Columns
+from ropewalk.attention.bounds import KeyBounds
 from ropewalk.attention.sinks import Sinks
 
 jax = pytest.importorskip("jax")
@@ -119,7 +119,7 @@ def test_the_program_does_not_grow_with_the_tokens():
 @pytest.mark.parametrize(("queries", "dtype"), [(1, "bfloat16"), (2**15, "float32")])
 def test_the_cache_is_not_copied(queries, dtype):
     def attend(*arrays):
-        return engine.attend(rw.NearFar(2**13), rw.Rope(64), Softmax(1.0), Columns(None, None), *arrays, "bshd")
+        return engine.attend(rw.NearFar(2**13), rw.Rope(64), Softmax(1.0), KeyBounds(None, None), *arrays, "bshd")
 
     q, k = (jax.ShapeDtypeStruct((1, *shape, 64), dtype) for shape in ((queries, 8), (2**15, 2)))
     memory = jax.jit(attend).lower(q, k, k).compile().memory_analysis()
@@ -129,5 +129,5 @@ def test_the_cache_is_not_copied(queries, dtype):
 def test_tokens_before_heads():
     arrays = draw(ROPE, 20, 90)
     swapped = single(x.swapaxes(1, 2) for x in arrays)
-    got = engine.attend(METHOD, ROPE, Softmax(0.25), Columns(None, None), *swapped, "bshd")
+    got = engine.attend(METHOD, ROPE, Softmax(0.25), KeyBounds(None, None), *swapped, "bshd")
     assert_allclose(got.swapaxes(1, 2), expected(ROPE, *arrays, METHOD), atol=1e-5)

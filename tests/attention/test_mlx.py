@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose
 
 import ropewalk as rw
 from ropewalk.attention.blocks import Softmax
-from ropewalk.attention.call import Columns
+from ropewalk.attention.bounds import KeyBounds
+from ropewalk.attention.eager import resolve_method
 from ropewalk.attention.method import Turn
 from ropewalk.attention.sinks import Sinks
 
@@ -51,8 +52,8 @@ def test_values_and_gradients_with_learned_sinks(either_path, method, queries):
     want.backward(torch.tensor(weights))
 
     def attend(q, k, v, sinks):
-        resolved = rw.attention.call.resolve(ROPE, method)
-        return engine.attend(resolved, ROPE, Softmax(0.25, sinks=sinks), Columns(None, None), q, k, v)
+        resolved = resolve_method(ROPE, method)
+        return engine.attend(resolved, ROPE, Softmax(0.25, sinks=sinks), KeyBounds(None, None), q, k, v)
 
     (got,), gradients = mx.vjp(attend, single(arrays), single([weights]))
     assert_allclose(got, want.detach(), atol=1e-5)

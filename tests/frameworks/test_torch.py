@@ -332,6 +332,8 @@ def test_nested_and_sparse_tensors_are_refused(layout):
             rw.rotate(x, angles=torch.ones(5, 8), layout="bshd")
         with pytest.raises(rw.RopeError, match=message):
             ROPE.cos_sin(x)
+        with pytest.raises(rw.RopeError, match=message):
+            rw.attend(ROPE, inputs()[0], x, x, None, layout="bshd")
 
 
 @pytest.mark.parametrize("backend_name", ["aot_eager", "inductor"])

@@ -20,7 +20,7 @@ from jax.custom_batching import custom_vmap
 
 from ropewalk.attention import table
 from ropewalk.attention.blocks import Part, Softmax
-from ropewalk.attention.call import Columns
+from ropewalk.attention.bounds import KeyBounds
 from ropewalk.attention.method import Method
 from ropewalk.engines import generic
 from ropewalk.engines.decoding import HIDDEN, Schedule
@@ -33,13 +33,15 @@ _INVALID = -1
 
 
 def attend(
-    method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Array, k: Array, v: Array, layout: str = "bhsd"
+    method: Method, rope: Rope, softmax: Softmax, bounds: KeyBounds, q: Array, k: Array, v: Array, layout: str = "bhsd"
 ) -> Array:
     """A checked call on arrays in `layout`. JAX has no views, so a change of layout would copy the whole cache."""
-    Columns(*(None if isinstance(x, jax.core.Tracer) else x for x in columns)).spans(len(q), k.shape[layout.index("s")])
+    KeyBounds(*(None if isinstance(x, jax.core.Tracer) else x for x in bounds)).spans(
+        len(q), k.shape[layout.index("s")]
+    )
     if 0 in (q.size, k.size, v.size):
         return jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
-    return _attend(method, rope, softmax.scale, layout, *columns, q, k, v)  # type: ignore[no-any-return]
+    return _attend(method, rope, softmax.scale, layout, *bounds, q, k, v)  # type: ignore[no-any-return]
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))

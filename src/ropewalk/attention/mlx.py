@@ -13,7 +13,7 @@ import numpy as np
 
 from ropewalk.attention import blocks
 from ropewalk.attention.blocks import Backend, Part, Softmax, Tokens
-from ropewalk.attention.call import Columns, by_sequence
+from ropewalk.attention.bounds import KeyBounds, by_sequence
 from ropewalk.attention.method import END, Method, Range, Turn, ranges_of
 from ropewalk.engines import generic
 from ropewalk.engines.plan import Plan, derive
@@ -35,11 +35,11 @@ def _decode_tile() -> int:
 
 
 def attend(
-    method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: mx.array, k: mx.array, v: mx.array
+    method: Method, rope: Rope, softmax: Softmax, bounds: KeyBounds, q: mx.array, k: mx.array, v: mx.array
 ) -> mx.array:
     """A checked call on `[B, H, S, D]` arrays."""
     out = mx.zeros((*q.shape[:3], v.shape[3]), q.dtype)
-    sequences = by_sequence(columns.spans(len(q), k.shape[2]), q.shape[2])
+    sequences = by_sequence(bounds.spans(len(q), k.shape[2]), q.shape[2])
     for tokens, own, keys in sequences if out.size else ():
         found = (_token if tokens.queries == 1 else _prompt)(method, rope, softmax, q[own], k[keys], v[keys])
         if found.shape == out.shape:

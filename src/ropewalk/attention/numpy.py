@@ -6,7 +6,7 @@ import numpy as np
 
 from ropewalk.attention import blocks, table
 from ropewalk.attention.blocks import Backend, Softmax
-from ropewalk.attention.call import Columns, by_sequence
+from ropewalk.attention.bounds import KeyBounds, by_sequence
 from ropewalk.attention.method import Method
 from ropewalk.engines.cpu import decode_launch
 from ropewalk.engines.cpu.decode_launch import Buffer
@@ -16,9 +16,9 @@ from ropewalk.frameworks.numpy import FRAMEWORK
 from ropewalk.rope import Rope
 
 
-def attend(method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Any, k: Any, v: Any) -> Any:
+def attend(method: Method, rope: Rope, softmax: Softmax, bounds: KeyBounds, q: Any, k: Any, v: Any) -> Any:
     """A checked call on `[B, H, S, D]` arrays."""
-    spans, dtype = columns.spans(len(q), k.shape[2]), dtype_name(q.dtype)
+    spans, dtype = bounds.spans(len(q), k.shape[2]), dtype_name(q.dtype)
     out = np.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
     if not out.size:
         return out

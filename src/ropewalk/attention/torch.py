@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ropewalk.attention import blocks, table
 from ropewalk.attention.blocks import Backend, Part, Softmax, Tokens
-from ropewalk.attention.call import Columns, Span, by_sequence
+from ropewalk.attention.bounds import KeyBounds, Span, by_sequence
 from ropewalk.attention.method import Method
 from ropewalk.engines.cpu import decode_launch
 from ropewalk.engines.cpu.decode_launch import Buffer
@@ -83,17 +83,17 @@ def _is_triangle(first: Any, last: Any, keys: int) -> bool:
     return len(last) == keys and first.max() <= 0 and np.array_equal(last, np.arange(1, keys + 1))
 
 
-def attend(method: Method, rope: Rope, softmax: Softmax, columns: Columns, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend(method: Method, rope: Rope, softmax: Softmax, bounds: KeyBounds, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """A checked call on `[B, H, S, D]` tensors."""
     if not q.device == k.device == v.device:
         raise RopeError(f"q, k and v are on {q.device}, {k.device} and {v.device}: move them to one device")
     (rows, heads, queries, _), capacity = q.shape, k.shape[2]
     if can_decode(softmax, q, k, v):
-        if q.is_cpu or columns.on_host:
-            return decode(method, rope, softmax, columns.spans(rows, capacity), q, k, v)
-        return decode(method, rope, softmax, columns, q, k, v)
+        if q.is_cpu or bounds.on_host:
+            return decode(method, rope, softmax, bounds.spans(rows, capacity), q, k, v)
+        return decode(method, rope, softmax, bounds, q, k, v)
     out = q.new_zeros(rows, queries, heads, v.shape[3]).transpose(1, 2)
-    for tokens, own, keys in by_sequence(columns.spans(rows, capacity), queries) if out.numel() else ():
+    for tokens, own, keys in by_sequence(bounds.spans(rows, capacity), queries) if out.numel() else ():
         attend_sequence(method, rope, softmax, tokens, q[own], k[keys], v[keys], out[own])
     return out
 
@@ -132,10 +132,10 @@ def _has_kernel(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def decode(
-    method: Method, rope: Rope, softmax: Softmax, spans: Sequence[Span] | Columns, q: Tensor, k: Tensor, v: Tensor
+    method: Method, rope: Rope, softmax: Softmax, spans: Sequence[Span] | KeyBounds, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    """One query for each row, whose keys are the columns in its span. On a GPU, the kernel reads `Columns` itself."""
-    if isinstance(spans, Columns):
+    """One query for each row, whose keys are the columns in its span. On a GPU, the kernel reads `KeyBounds` itself."""
+    if isinstance(spans, KeyBounds):
         schedule = table.schedule_up_to(method, rope, 1 << (k.shape[2] - 1).bit_length())
     else:
         schedule = table.schedule_at(method, rope, spans)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ropewalk.attention import call
+from ropewalk.attention import eager
 from ropewalk.attention.method import Method
 from ropewalk.axes import Axial
 from ropewalk.rope import Rope
 from ropewalk.scaling import Scaling
 
-_with_gradients = torch.compiler.disable(call.attend, reason="with gradients, attend runs outside the graph")  # type: ignore[no-untyped-call]
+_with_gradients = torch.compiler.disable(eager.attend, reason="with gradients, attend runs outside the graph")  # type: ignore[no-untyped-call]
 
 
 def attend(
@@ -24,7 +24,7 @@ def attend(
 ) -> Tensor:  # fmt: skip
     """What torch.compile records for the public call."""
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return _with_gradients(rope, q, k, v, method, layout=layout, scale=scale, lengths=lengths, padding=padding)  # type: ignore[no-any-return]
+        return _with_gradients(rope, q, k, v, method, layout, scale, lengths, padding)  # type: ignore[no-any-return]
     lengths, padding = (x if x is None or isinstance(x, Tensor) else torch.tensor(x) for x in (lengths, padding))
     out: Tensor = _attend(q, k, v, lengths, padding, _as_text(_plain((rope, method, scale))), layout)
     return out
@@ -66,7 +66,7 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, padding: Tensor | None, settings: str, layout: str
 ) -> Tensor:
     rope, method, scale = _from_text(settings)
-    out = call.attend(rope, q, k, v, method, layout=layout, scale=scale, lengths=lengths, padding=padding)  # type: ignore[arg-type]
+    out: Tensor = eager.attend(rope, q, k, v, method, layout, scale, lengths, padding)
     return out.contiguous()
 
 

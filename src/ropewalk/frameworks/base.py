@@ -42,6 +42,10 @@ class Framework:
     """One array library's way of running a signature."""
 
     name: str
+    """For error messages."""
+    module: str
+    """The name of the framework's module in `frameworks` and in `attention`."""
+    has_views = True
     array_type: Any
     table_dtype = "float32"
 

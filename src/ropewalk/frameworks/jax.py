@@ -38,6 +38,8 @@ def _tables(x64: bool, plan: Plan) -> generic.PlanArrays:
 
 class _Jax(Immutable):
     name = "JAX"
+    module = "jax"
+    has_views = False
     array_type = jax.Array
 
     def namespace(self, *arrays: Any) -> generic.Namespace:

@@ -67,6 +67,7 @@ def _turn_token(
 
 class _Mlx(Immutable):
     name = "MLX"
+    module = "mlx"
     array_type = mx.array
 
     def namespace(self, *arrays: Any) -> generic.Namespace:

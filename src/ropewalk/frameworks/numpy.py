@@ -50,6 +50,7 @@ class _Namespace(generic.Namespace):
 
 class _Numpy(Framework):
     name = "NumPy"
+    module = "numpy"
     array_type = np.ndarray
     table_dtype = "float64"
 

@@ -11,7 +11,7 @@ from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import BatchKVCache, CacheList, ConcatenateKVCache, KVCache, QuantizedKVCache
 
 from ropewalk.attention.blocks import Softmax
-from ropewalk.attention.call import Columns
+from ropewalk.attention.bounds import KeyBounds
 from ropewalk.attention.method import Method
 from ropewalk.attention.mlx import attend
 from ropewalk.errors import RopeError
@@ -78,7 +78,7 @@ class Attention:
         if padding is not None:
             padding = np.minimum(padding, columns)  # the first chunks of a row may be all padding
         return attend(
-            self.method, self.rope, Softmax(scale, sinks=sinks), Columns(padding, None), queries, keys, values
+            self.method, self.rope, Softmax(scale, sinks=sinks), KeyBounds(padding, None), queries, keys, values
         )
 
 

@@ -30,6 +30,7 @@ def _kept_plan_arrays(namespace: generic.Namespace, plan: Plan) -> generic.PlanA
 
 class _Torch(Framework):
     name = "PyTorch"
+    module = "torch"
     array_type = Tensor
 
     def namespace(self, *arrays: Any) -> generic.Namespace:
