@@ -196,12 +196,14 @@ def test_bfloat16_after_a_norm_keeps_subnormals_and_rounds_ties_to_even(pairing)
             assert torch.equal(found[0, 1], (weights.float() * scale).bfloat16())
 
 
-def test_a_streamed_and_prefetched_new_output():
-    x = torch.randn(700, 28, 128, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize(("megabytes", "streamed"), [(15, False), (16, True), (32, False)])
+def test_a_new_output_is_streamed_from_16_to_32_megabytes(megabytes, streamed):
+    """All three are large enough to be prefetched, and the parts that they are compared with are not."""
+    x = torch.randn(64 * megabytes, 32, 128, generator=torch.Generator().manual_seed(0))
     with mock.patch.object(launch, "_describe", wraps=launch._describe) as describe, backends.no_launches():
         found = ROPE(x, layout="thd")
-    assert describe.call_args.kwargs["streaming"]
-    assert torch.equal(found, torch.cat([ROPE(x[s : s + 70], offset=s, layout="thd") for s in range(0, 700, 70)]))
+    assert describe.call_args.kwargs["streaming"] == streamed
+    assert torch.equal(found, torch.cat([ROPE(x[s : s + 64], offset=s, layout="thd") for s in range(0, len(x), 64)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
