@@ -336,6 +336,19 @@ def test_nested_and_sparse_tensors_are_refused(layout):
             rw.attend(ROPE, inputs()[0], x, x, None, layout="bshd")
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("name", ["k", "out", "positions"])
+def test_a_nested_tensor_after_a_dense_one_is_refused_in_a_repeated_call(name):
+    def rotate(k, out, positions):
+        return ROPE(q, k, positions=positions, layout="bshd", out=(q, out))
+
+    q, k = inputs()
+    operands = {"k": k, "out": k.clone(), "positions": POSITIONS.repeat(2, 1)}
+    rotate(**operands)
+    with pytest.raises(rw.RopeError, match="is a nested tensor"):
+        rotate(**operands | {name: torch.nested.nested_tensor(list(operands[name]))})
+
+
 @pytest.mark.parametrize("backend_name", ["aot_eager", "inductor"])
 def test_a_compiled_write_to_a_stacked_cache_checks_its_indices(backend_name):
     batch = rw.RopeBatch([ROPE, ROPE])

@@ -49,9 +49,8 @@ def serving_call(
     given = {name: operand for name, operand in optional.items() if operand is not None}
     signature = _signature(layout, step, q_gain is not None, cache_scales is not None, *names, *given)
     scaled = () if q_gain is None and cache_scales is None else (1.0 if q_gain is None else q_gain, *gains)
-    scalars = Scalars(
-        where.offset, non_negative("eps", eps), finite("norm_offset", norm_offset), scaled[: len(signature.specs)]
-    )
+    numbers = where.offset, non_negative("eps", eps), finite("norm_offset", norm_offset), scaled[: len(signature.specs)]
+    scalars = tuple.__new__(Scalars, numbers)  # a third of the constructor's time
     allocated = framework.run(plan, signature, (q, k, *extras, *given.values()), scalars)
     if q_out is None:
         q_out = allocated[0]

@@ -43,8 +43,13 @@ class _Torch(Framework):
 
     def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
         """Repeat a recent launch if the call is like it, and otherwise choose an engine."""
-        # `matches` aborts the process on a tensor that has no sizes.
-        recent = () if operands[0].is_nested else kernels.recent.get(signature, ())
+        recent = kernels.recent.get(signature, ())
+        try:
+            for operand in operands:
+                if operand.is_nested:  # it has no strides, for which `matches` would abort the process
+                    recent = ()
+        except AttributeError:  # a list or a NumPy array
+            recent = ()
         for geometry, matches, requires_grad, run in recent:
             if matches(*operands) and geometry == plan.geometry:
                 if private.dispatch_modes() or private.may_have_tangents(operands):  # `matches` sees all other modes

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
-from operator import call, is_, itemgetter
+from operator import call, itemgetter
 from typing import Any
 
 import numpy as np
@@ -116,11 +116,11 @@ def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor
 def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor, ...]) -> Run:
     outputs = [torch.empty_like(examples[index]) for index in signature.allocate_like]
     launch = engine_for(Job(geometry, signature, [meta_of(x) for x in (*examples, *outputs)]), examples[0].device)
-    allocators = [_allocator(x) for x in outputs]
+    allocate = _allocate_all([_allocator(x) for x in outputs]) if outputs else None
     written = _picker(signature.written) if signature.written else None
 
     def run(plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars) -> tuple[Tensor, ...]:
-        allocated = (*map(call, allocators),) if allocators else ()
+        allocated = allocate() if allocate else ()
         arrays = operands + allocated
         pointers = (*map(_data_ptr, arrays),)
         if not all(pointers):
@@ -137,12 +137,17 @@ def _matcher(examples: tuple[Tensor, ...]) -> Callable[..., bool]:
     """`private.matcher` for operands of which some may be the same tensor, as in a call in place."""
     identities = [id(x) for x in examples]
     firsts = [identities.index(identity) for identity in identities]
-    again = {index: first for index, first in enumerate(firsts) if index != first}
-    distinct, repeats, firsts_of_repeats = map(_picker, (sorted(set(firsts)), list(again), list(again.values())))
-    matches = private.matcher(*distinct(examples))
-    if not again:
-        return matches
-    return lambda *tensors: all(map(is_, firsts_of_repeats(tensors), repeats(tensors))) and matches(*distinct(tensors))
+    repeats = [(index, first) for index, first in enumerate(firsts) if index != first]
+    distinct = _picker(sorted(set(firsts)))
+    matches_distinct = private.matcher(*distinct(examples))
+
+    def matches(*tensors: Tensor) -> bool:
+        for index, first in repeats:
+            if tensors[index] is not tensors[first]:
+                return False
+        return matches_distinct(*distinct(tensors))
+
+    return matches if repeats else matches_distinct
 
 
 def _picker(indices: Sequence[int]) -> Callable[[tuple[Tensor, ...]], Any]:
@@ -163,6 +168,16 @@ def _madvise() -> Any:
     function = ctypes.CDLL(None).madvise
     function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     return function
+
+
+def _allocate_all(allocators: Sequence[Callable[[], Tensor]]) -> Callable[[], tuple[Tensor, ...]]:
+    """A function that makes one tensor with each allocator. The usual counts are spelled out, which saves 0.1 us."""
+    match allocators:
+        case [only]:
+            return lambda: (only(),)
+        case [first, second]:
+            return lambda: (first(), second())
+    return lambda: (*map(call, allocators),)
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
