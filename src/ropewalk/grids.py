@@ -72,7 +72,7 @@ def mrope_positions(
         if grids:
             raise RopeError(f"{_KINDS[kind]} has more frames than token_types has tokens for: is merge={merge} right?")
     space = framework.namespace(like)
-    return space.constant(space.fitted("positions", positions))
+    return space.constant(space.widest_integers("positions", positions))
 
 
 def _merged(name: str, sizes: Sequence[int], merge: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from typing import Any, TypeVar, overload
 
 from ropewalk.engines.layout import Layout
 from ropewalk.errors import integer
-from ropewalk.frameworks.dispatch import turn
+from ropewalk.frameworks.dispatch import rotate_by_angles
 from ropewalk.rope import Pairing, check_pairing
 
 Array = TypeVar("Array")
@@ -37,5 +37,5 @@ def rotate(*arrays: Any, angles: Any, layout: Layout, pairing: Pairing = "half",
     array([[[0.5403, 0.8415]]])
     """
     interleaved = check_pairing("pairing", pairing) == "interleaved"
-    results = turn(arrays, angles, layout, integer("rotary_start", rotary_start, minimum=0), interleaved)
+    results = rotate_by_angles(arrays, angles, layout, integer("rotary_start", rotary_start, minimum=0), interleaved)
     return results[0] if len(results) == 1 else results

@@ -50,7 +50,7 @@ def packed_positions(cu_seqlens: Any, offsets: Any = None, *, cp_rank: int = 0, 
         lengths = chunks.repeat(2)
     positions = np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
     space = framework.namespace(like)
-    return space.constant(space.fitted("positions", positions))
+    return space.constant(space.widest_integers("positions", positions))
 
 
 def host_integers(name: str, values: Any) -> np.ndarray:

@@ -46,9 +46,9 @@ def torch_threads():
 def test_the_thread_count_is_obeyed_and_changes_nothing(torch_threads, count):
     x = torch.randn(3, 201, 16, 128, generator=torch.Generator().manual_seed(0))
     torch_threads(count)
-    with mock.patch.object(threads, "share", wraps=threads.share) as share:
+    with mock.patch.object(threads, "run_parallel", wraps=threads.run_parallel) as run_parallel:
         from_numpy = ROPE(x.numpy(), offset=5, layout="bshd")
-    assert [call.args[2] for call in share.call_args_list] == [count]
+    assert [call.args[2] for call in run_parallel.call_args_list] == [count]
     assert torch.equal(ROPE(x, offset=5, layout="bshd"), torch.from_numpy(from_numpy))
     assert torch.get_num_threads() == count
     reference.assert_close(from_numpy, reference.rotate(ROPE, x.numpy(), 5 + np.arange(201)), "float32")
@@ -93,7 +93,7 @@ def test_no_thread_writes_after_an_interrupted_call_has_raised(interrupts):
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            threads.share(drive, b"call", 2, None)
+            threads.run_parallel(drive, b"call", 2, None)
         assert writes == [b"call"]
     finally:
         signal.signal(signal.SIGUSR1, before)

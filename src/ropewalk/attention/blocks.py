@@ -21,17 +21,17 @@ Integers: TypeAlias = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """One sequence without padding: where its keys stand, and which of them each query sees."""
+    """One sequence without padding: the positions of its keys, and which of them each query attends to."""
 
     keys: int
     queries: int
-    """They are the last of the keys."""
+    """How many of the last tokens have queries."""
     positions: Integers | None = None
     """`[axes or 1, keys]`, if they are not 0, 1, 2..."""
     visible: tuple[Integers, Integers] | None = None
     """For each query, its first key and the one after its last. By default, all keys up to itself."""
     causal: bool = True
-    """False in an encoder, where a method also rules on the keys ahead."""
+    """False in an encoder, whose queries also attend to later keys."""
 
     @property
     def is_plain(self) -> bool:
@@ -45,15 +45,15 @@ class Tokens:
         return np.maximum.accumulate(self.positions.max(axis=0))
 
     def position(self, index: int) -> int:
-        """How far the sequence has come at a key."""
+        """The largest position up to the key at `index`."""
         return index if self.positions is None else int(self._progress[index])
 
     def index(self, position: int) -> int:
         """How many keys come before a position."""
         return min(position, self.keys) if self.positions is None else int(self._progress.searchsorted(position))
 
-    def sight(self, queries: range, window: int | None) -> tuple[Integers, Integers]:
-        """`visible` for some queries, which are given by their index among the keys."""
+    def visible_keys(self, queries: range, window: int | None) -> tuple[Integers, Integers]:
+        """For each query, its first key and the one after its last. `queries` are indices among the keys."""
         own = np.arange(queries.start, queries.stop)
         if self.visible is None:
             first, last = np.zeros_like(own), own + 1 if self.causal else np.full_like(own, self.keys)
@@ -63,7 +63,7 @@ class Tokens:
 
 
 class Softmax(NamedTuple):
-    """What a model does to its logits."""
+    """A model's softmax options."""
 
     scale: float
     cap: float | None = None
@@ -73,7 +73,7 @@ class Softmax(NamedTuple):
     dropout: Callable[[Any], Any] | None = None
 
 
-class Part(NamedTuple):
+class PartialAttention(NamedTuple):
     """Attention over some of the keys."""
 
     values: Any
@@ -83,21 +83,23 @@ class Part(NamedTuple):
 
 
 class Backend:
-    """The arithmetic of one tile, in plain array operations. A framework with flash attention overrides `part`."""
+    """One tile's arithmetic in plain operations. A framework with flash attention overrides `attend_keys`."""
 
     def __init__(self, space: Namespace, softmax: Softmax) -> None:
         self.space, self.softmax = space, softmax
 
-    def tile(self, q: Any, k: Any) -> tuple[int, int]:
-        """How many queries and keys to take at once. Their logits should weigh less than the keys."""
+    def tile_sizes(self, q: Any, k: Any) -> tuple[int, int]:
+        """How many queries and keys to take at once. Their logits should take less memory than the keys."""
         return 128, max(k.shape[2] * k.shape[1] * k.shape[3] // (2048 * q.shape[1]), 128)
 
-    def run(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """Compute one tile of queries."""
+    def compute_tile(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """`function(*arrays)` for one tile of queries. A framework overrides it to checkpoint the tile."""
         return function(*arrays)
 
-    def part(self, q: Any, k: Any, v: Any, gain: float, sharpness: float, sight: tuple[Any, Any] | None) -> Part:
-        """Attention with the logits times `sharpness`. `sight` is None if every query sees every key."""
+    def attend_keys(
+        self, q: Any, k: Any, v: Any, gain: float, sharpness: float, visible: tuple[Any, Any] | None
+    ) -> PartialAttention:
+        """Attention with the logits times `sharpness`. `visible` is None if every query sees every key."""
         space, xp, real = self.space, self.space.xp, precision(q)
         (batch, heads, count, _), (_, groups, keys, _) = q.shape, k.shape
         # The heads that share a key head are folded into the query axis, so that keys are never repeated.
@@ -107,31 +109,33 @@ class Backend:
             logits = cap * xp.tanh(logits / cap)
         if sharpness != 1:
             logits = logits * sharpness
-        if sight is not None:
-            first, last = (space.constant(bound.astype(np.int32))[:, None] for bound in sight)
+        if visible is not None:
+            first, last = (space.constant(bound.astype(np.int32))[:, None] for bound in visible)
             key = space.arange(keys)
             logits = xp.where((key >= first) & (key < last), logits, HIDDEN)
-        top = self.largest(logits)
+        top = self.row_max(logits)
         weights = xp.exp(logits - top)
         total = weights.sum(axis=-1, keepdims=True)
         if self.softmax.dropout is not None:
             weights = self.softmax.dropout(weights)
         values = weights.reshape(batch, groups, -1, keys) @ space.cast(v, real)
-        return Part(values.reshape(batch, heads, count, -1) / total, top + xp.log(total))
+        return PartialAttention(values.reshape(batch, heads, count, -1) / total, top + xp.log(total))
 
-    def largest(self, logits: Any) -> Any:
+    def row_max(self, logits: Any) -> Any:
         """The maximum over the last axis, which is kept."""
         return logits.max(axis=-1, keepdims=True)
 
-    def merge(self, first: Part, second: Part) -> Part:
+    def merge(self, first: PartialAttention, second: PartialAttention) -> PartialAttention:
         """One softmax over the keys of both."""
         lse = self.space.xp.logaddexp(first.lse, second.lse)
-        return Part(first.values + (second.values - first.values) * self.space.xp.exp(second.lse - lse), lse)
+        return PartialAttention(
+            first.values + (second.values - first.values) * self.space.xp.exp(second.lse - lse), lse
+        )
 
 
 def attend(backend: Backend, method: Method, rope: Rope, tokens: Tokens, q: Any, k: Any, v: Any, out: Any) -> None:
     """Write the attention of `q` to `out`. The rows of the batch all hold sequences like `tokens`."""
-    query_tile, key_tile = backend.tile(q, k)
+    query_tile, key_tile = backend.tile_sizes(q, k)
     skipped = start = tokens.keys - tokens.queries
     total = None if tokens.causal else tokens.position(tokens.keys - 1) + 1
     while start < tokens.keys:
@@ -140,29 +144,29 @@ def attend(backend: Backend, method: Method, rope: Rope, tokens: Tokens, q: Any,
         ranges = ranges_of(method, rope, block_start, total)
         tile = partial(_attend_tile, backend, tokens, range(start, stop), ranges, key_tile)
         rows = slice(start - skipped, stop - skipped)
-        out[:, :, rows] = backend.run(tile, q[:, :, rows], k, v)
+        out[:, :, rows] = backend.compute_tile(tile, q[:, :, rows], k, v)
         start = stop
 
 
 def _attend_tile(
     backend: Backend, tokens: Tokens, queries: range, ranges: tuple[Range, ...], key_tile: int, q: Any, k: Any, v: Any
 ) -> Any:
-    def parts(keys: Range) -> Iterator[Part]:
-        first, last = tokens.sight(queries, keys.window)
+    def parts(keys: Range) -> Iterator[PartialAttention]:
+        first, last = tokens.visible_keys(queries, keys.window)
         turned = _turn_queries(backend.space, tokens, keys, queries, q)
-        for start, stop, whole in _cuts(tokens.index(keys.start), tokens.index(keys.stop), first, last, key_tile):
+        for start, stop, whole in _key_tiles(tokens.index(keys.start), tokens.index(keys.stop), first, last, key_tile):
             tile = _turn(backend.space, tokens, keys.keys, range(start, stop), k[:, :, start:stop])
-            sight = None if whole else (first - start, last - start)
-            yield backend.part(turned, tile, v[:, :, start:stop], keys.gain, keys.sharpness, sight)
+            visible = None if whole else (first - start, last - start)
+            yield backend.attend_keys(turned, tile, v[:, :, start:stop], keys.gain, keys.sharpness, visible)
 
-    def merged() -> Iterator[Part]:
+    def merged() -> Iterator[PartialAttention]:
         for keys in ranges:
             if (part := next(pieces := parts(keys), None)) is not None:
                 part = reduce(backend.merge, pieces, part)
                 yield (
                     part
                     if (keys.sharpness, keys.bias) == (1, 0)
-                    else Part(part.values, part.lse / keys.sharpness + keys.bias)
+                    else PartialAttention(part.values, part.lse / keys.sharpness + keys.bias)
                 )
 
     values, lse = reduce(backend.merge, merged())
@@ -172,7 +176,7 @@ def _attend_tile(
     return values
 
 
-def _cuts(start: int, stop: int, first: Integers, last: Integers, size: int) -> Iterator[tuple[int, int, bool]]:
+def _key_tiles(start: int, stop: int, first: Integers, last: Integers, size: int) -> Iterator[tuple[int, int, bool]]:
     """Tiles of the keys from `start` to `stop` that any query sees, and whether all queries see all of one."""
     start, stop = max(start, int(first.min())), min(stop, int(last.max()))
     # The first query's own key goes with the causal margin, which makes that square.
@@ -203,4 +207,4 @@ def _turn_queries(space: Namespace, tokens: Tokens, keys: Range, queries: range,
 
 def _rotate(space: Namespace, rope: Rope, positions: Integers, x: Any) -> Any:
     where = positions[0] if len(positions) == 1 else positions[:, None]
-    return rope(x, positions=space.constant(space.fitted("positions", where)), layout="bhsd")
+    return rope(x, positions=space.constant(space.widest_integers("positions", where)), layout="bhsd")

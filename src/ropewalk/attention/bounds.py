@@ -41,7 +41,7 @@ def _per_row(values: Any, rows: int) -> list[int]:
 
 
 def by_sequence(spans: Sequence[Span], queries: int) -> list[tuple[Tokens, tuple[slice, ...], tuple[slice, ...]]]:
-    """Each run of rows with the same span, if it has keys: its tokens, and where its queries and keys lie."""
+    """For adjacent rows with the same non-empty span: their `Tokens`, and their indices into q and into k and v."""
     found: list[tuple[Tokens, tuple[slice, ...], tuple[slice, ...]]] = []
     row = 0
     for (start, stop), alike in groupby(spans):

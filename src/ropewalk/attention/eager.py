@@ -97,7 +97,7 @@ def _per_row_array(framework: Framework, name: str, value: Any, rows: int) -> An
         return None
     if not isinstance(value, framework.array_type):
         if not isinstance(value, HOST_TYPES):
-            raise framework.foreign(name, value)
+            raise framework.wrong_type_error(name, value)
         value = host_array(name, value)
     if dtype_name(value.dtype) not in INTEGERS:
         raise ArrayTypeError(f"{name} must have an integer dtype, got {dtype_name(value.dtype)}")

@@ -18,10 +18,10 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from ropewalk.attention import table
-from ropewalk.attention.blocks import Part, Softmax
+from ropewalk.attention.blocks import PartialAttention, Softmax
 from ropewalk.attention.bounds import KeyBounds
 from ropewalk.attention.method import Method
+from ropewalk.attention.schedule import schedule_up_to
 from ropewalk.engines import generic
 from ropewalk.engines.decoding import HIDDEN, Schedule
 from ropewalk.frameworks.jax import FRAMEWORK
@@ -58,7 +58,7 @@ def _attend_rows(
     method: Method, rope: Rope, scale: float, layout: str, padding: Any, lengths: Any, *arrays: Any
 ) -> Any:
     queries, capacity = (x.shape[layout.index("s")] for x in arrays[:2])
-    tiling = _Tiling.of(table.schedule_up_to(method, rope, capacity), scale, layout, queries, capacity)
+    tiling = _Tiling.of(schedule_up_to(method, rope, capacity), scale, layout, queries, capacity)
     start, stop = (
         jnp.asarray(default if x is None else x).astype(int) for x, default in ((padding, 0), (lengths, capacity))
     )
@@ -68,8 +68,8 @@ def _attend_rows(
     return _differentiable(tiling, start, stop, *arrays)
 
 
-class _Slot(NamedTuple):
-    """One range of every block. They are alike, so that the slot's loop is compiled for just what they need."""
+class _RangeGroup(NamedTuple):
+    """One range from each block, all of one kind (rotated, plain or short), so that their loop skips needless work."""
 
     ranges: dict[str, Any]
     """`[blocks]` for each field of `RANGE`, and for `which`, the index in the plan. A block may have an empty range."""
@@ -80,17 +80,17 @@ class _Slot(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Tiling:
-    """All that is known while tracing."""
+    """The static part of a call: its schedule and tile sizes."""
 
     schedule: Schedule
     stops: Any
-    slots: list[_Slot]
+    groups: list[_RangeGroup]
     queries: int
     query_tile: int
     capacity: int
     scale: float
     axis: int
-    """Of the tokens, in a row's whole arrays."""
+    """The token axis of one row's q, k and v."""
 
     @classmethod
     def of(cls, schedule: Schedule, scale: float, layout: str, queries: int, capacity: int) -> "_Tiling":
@@ -104,7 +104,7 @@ class _Tiling:
         turning = (plan.turns.any(axis=2) | (plan.amplitudes != 1)[:, None]).reshape(*ranges.shape, 2)
         extent = np.minimum(ranges["stop"], stops[:, None]) - ranges["start"]
         turned, short = turning[..., 0], extent <= _FEW_KEYS
-        slots = []
+        groups = []
         for alike, size in ((turned, key_tile), (~turned & ~short, key_tile), (~turned & short, _FEW_KEYS)):
             alike = alike & (extent > 0)
             for rank in range(alike.sum(axis=1).max()):
@@ -115,8 +115,10 @@ class _Tiling:
                 fields["stop"] = np.minimum(found["stop"], capacity) * chosen.any(axis=1)
                 fields["window"] = np.minimum(found["window"], capacity)
                 turns = turning[chosen].any(axis=0)
-                slots.append(_Slot(fields, min(size, int(extent[chosen].max())), bool(turns[0]), bool(turns.any())))
-        return cls(schedule, stops, slots, queries, query_tile, capacity, scale, layout.index("s") - 1)
+                groups.append(
+                    _RangeGroup(fields, min(size, int(extent[chosen].max())), bool(turns[0]), bool(turns.any()))
+                )
+        return cls(schedule, stops, groups, queries, query_tile, capacity, scale, layout.index("s") - 1)
 
     def take(self, x: Array, index: Array, size: int) -> Array:
         """A tile of the tokens from `index` on."""
@@ -124,8 +126,8 @@ class _Tiling:
         x, index = lax.optimization_barrier((x, index))  # type: ignore[no-untyped-call]
         return jnp.moveaxis(lax.dynamic_slice_in_dim(x, index, size, self.axis), self.axis, 1)
 
-    def take_queries(self, x: Array, queries: "_Queries", k: Array) -> Array:
-        """A tile of q, with its heads in their groups. What does not count is zero."""
+    def take_queries(self, x: Array, queries: "_QueryTile", k: Array) -> Array:
+        """A tile of q, with its heads in their groups. Queries that are not live are zero."""
         tile = jnp.where(queries.live[:, None], self.take(x, queries.place, self.query_tile), 0)
         return tile.reshape(k.shape[1 - self.axis], -1, *tile.shape[1:])
 
@@ -142,11 +144,11 @@ class _Tiling:
         positions = generic.Positions(jnp.stack(jnp.broadcast_arrays(key_axis, query_axis)))
         return space.materialise(*generic.cos_sin(space, tables, positions, which, real))
 
-    def turn(self, x: Array, cos: Array, sin: Array) -> Any:
+    def rotate(self, x: Array, cos: Array, sin: Array) -> Any:
         """Rotate `[..., tokens, channels]`."""
         space, geometry = FRAMEWORK.namespace(), self.schedule.plan.geometry
         matrix = generic.matrices(space, cos, sin, geometry.interleaved)
-        return generic.turn(space, x, matrix, geometry.start, geometry.interleaved, generic.precision(x))
+        return generic.apply_rotation(space, x, matrix, geometry.start, geometry.interleaved, generic.precision(x))
 
     def by_channel(self, x: Array, outside: float) -> Array:
         """`[tokens, pairs]` as `[tokens, channels]`."""
@@ -156,14 +158,14 @@ class _Tiling:
         return jnp.pad(x, ((0, 0), edges), constant_values=outside)
 
 
-class _Queries(NamedTuple):
+class _QueryTile(NamedTuple):
     """A tile of one row's queries, all in one block."""
 
     place: Array
     """Where it starts in q."""
     positions: Array
     live: Array
-    """Which of them count. The others only fill the tile."""
+    """Which of them are real queries. The others only pad the tile."""
     block: Array
     padding: Array
     first: Array
@@ -172,12 +174,12 @@ class _Queries(NamedTuple):
 
 
 @custom_vmap
-def _most(steps: Array) -> Array:
+def _max_over_vmap(steps: Array) -> Array:
     """Under vmap, all rows take as many steps as the longest. Otherwise each step would copy the loop's whole state."""
     return steps
 
 
-_most.def_vmap(lambda size, batched, steps: (_most(steps.max()), False))
+_max_over_vmap.def_vmap(lambda size, batched, steps: (_max_over_vmap(steps.max()), False))
 
 
 def _over_queries(tiling: _Tiling, start: Array, stop: Array, step: Callable[..., Any], state: Any) -> Any:
@@ -192,33 +194,33 @@ def _over_queries(tiling: _Tiling, start: Array, stop: Array, step: Callable[...
         index = jnp.minimum(first - (length - queries), queries - size)
         positions = length - queries + index + jnp.arange(size)
         live = (positions >= first) & (positions < end)
-        return end, step(_Queries(index, positions, live, block, start, first, end), state)
+        return end, step(_QueryTile(index, positions, live, block, start, first, end), state)
 
     carry = jnp.maximum(length - queries, 0), state
     if queries == 1:
         return advance(carry)[1]
-    return lax.while_loop(lambda carry: _most(length - carry[0]) > 0, advance, carry)[1]
+    return lax.while_loop(lambda carry: _max_over_vmap(length - carry[0]) > 0, advance, carry)[1]
 
 
-class _Keys:
+class _KeyRange:
     """The keys of one range, as a tile of queries sees them."""
 
-    def __init__(self, tiling: _Tiling, slot: _Slot, queries: _Queries, k: Array, v: Array) -> None:
-        self.tiling, self.slot, self.queries, self.k, self.v = tiling, slot, queries, k, v
+    def __init__(self, tiling: _Tiling, group: _RangeGroup, queries: _QueryTile, k: Array, v: Array) -> None:
+        self.tiling, self.group, self.queries, self.k, self.v = tiling, group, queries, k, v
         self.real = generic.precision(k)
-        self.range = {name: jnp.asarray(values)[queries.block] for name, values in slot.ranges.items()}
+        self.range = {name: jnp.asarray(values)[queries.block] for name, values in group.ranges.items()}
         self.start = jnp.maximum(self.range["start"], queries.first - self.range["window"])
         self.stop = jnp.minimum(self.range["stop"], queries.stop)
         self.gain, self.sharpness, self.bias = (self.range[n].astype(self.real) for n in ("gain", "sharpness", "bias"))
-        # The phase is linear, so all tiles of keys turn alike, and the angle at which one starts goes on the queries.
-        if slot.turns_keys:
-            self.cos, self.sin = tiling.cos_sin(self.range["which"], jnp.arange(slot.key_tile), 0, self.real)
+        # The phase is linear, so all key tiles share one table, and each tile's first angle goes on the queries.
+        if group.turns_keys:
+            self.cos, self.sin = tiling.cos_sin(self.range["which"], jnp.arange(group.key_tile), 0, self.real)
             if tiling.query_tile == 1:
                 self.cos, self.sin = tiling.by_channel(self.cos, 1), tiling.by_channel(self.sin, 0)
 
     def fold(self, step: Callable[..., Any], state: Any) -> Any:
         """`state = step(column, logits, k, v, state)` for each tile. `logits(q, k, v)` gives them and the values."""
-        size, padding = self.slot.key_tile, self.queries.padding
+        size, padding = self.group.key_tile, self.queries.padding
 
         def advance(index: Any, state: Any) -> Any:
             first = self.start + index * size
@@ -226,7 +228,7 @@ class _Keys:
             k, v = (self.tiling.take(x, column, size) for x in (self.k, self.v))
             return step(column, partial(self._logits, first, column - padding), k, v, state)
 
-        return lax.fori_loop(0, _most((self.stop - self.start + size - 1) // size), advance, state)
+        return lax.fori_loop(0, _max_over_vmap((self.stop - self.start + size - 1) // size), advance, state)
 
     def _logits(self, first: Array, origin: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
         keys, own = origin + jnp.arange(k.shape[1]), self.queries.positions
@@ -234,9 +236,9 @@ class _Keys:
         # Columns outside a row may hold NaN, which a weight of zero would not remove.
         k, v = (jnp.where(inside[:, None], x, 0).astype(self.real) for x in (k, v))
         q = q.astype(self.real) * (self.tiling.scale * self.gain * self.sharpness)
-        if self.slot.turns_queries:
+        if self.group.turns_queries:
             places = self.range["key_origin"] - origin, own - self.range["query_origin"]
-            q = self.tiling.turn(q, *self.tiling.cos_sin(self.range["which"], *places, self.real))
+            q = self.tiling.rotate(q, *self.tiling.cos_sin(self.range["which"], *places, self.real))
         behind = own[:, None] - keys
         seen = inside & (behind >= 0) & (behind <= self.range["window"])
         return jnp.where(seen, self._products(q, k), -jnp.inf), v
@@ -244,17 +246,17 @@ class _Keys:
     def _products(self, q: Array, k: Array) -> Array:
         tiling = self.tiling
         if tiling.query_tile > 1:
-            return jnp.einsum("ghqd,gkd->ghqk", q, tiling.turn(k, self.cos, self.sin) if self.slot.turns_keys else k)
-        # For one query, all the time goes on the keys. XLA's CPU code is slow to transpose them, and slow to pair their
+            return jnp.einsum("ghqd,gkd->ghqk", q, tiling.rotate(k, self.cos, self.sin) if self.group.turns_keys else k)
+        # For one query, the keys take all the time. XLA's CPU code is slow to transpose them, and slow to pair their
         # channels. So they are the left operand, and it is the query that goes back a quarter turn to meet the sines.
-        if self.slot.turns_keys:
+        if self.group.turns_keys:
             zero = jnp.zeros((1, tiling.schedule.plan.geometry.pairs), self.real)
-            products = (k * self.cos) @ q[:, :, 0].mT + (k * self.sin) @ tiling.turn(q, zero, zero - 1)[:, :, 0].mT
+            products = (k * self.cos) @ q[:, :, 0].mT + (k * self.sin) @ tiling.rotate(q, zero, zero - 1)[:, :, 0].mT
         else:
             products = k @ q[:, :, 0].mT
         return lax.optimization_barrier(products).mT[:, :, None]  # type: ignore[no-untyped-call,no-any-return]
 
-    def part(self, q: Array) -> Part:
+    def attend(self, q: Array) -> PartialAttention:
         """Attention over these keys alone, by a running softmax."""
 
         def step(column: Array, logits_of: Callable[..., Any], k: Array, v: Array, state: Any) -> Any:
@@ -268,7 +270,7 @@ class _Keys:
         zero, zeros = (jnp.zeros_like(q, self.real, (*q.shape[:3], width)) for width in (1, self.v.shape[2]))
         top, total, values = self.fold(step, (zero + HIDDEN, zero, zeros))
         total = jnp.where(total == 0, 1, total)
-        return Part(values / total, top + jnp.log(total))
+        return PartialAttention(values / total, top + jnp.log(total))
 
 
 def _weighted(logits: Array, v: Array) -> tuple[Array, Array]:
@@ -276,16 +278,16 @@ def _weighted(logits: Array, v: Array) -> tuple[Array, Array]:
     return jnp.einsum("ghqk,gkd->ghqd", weights, v), weights.sum(axis=-1, keepdims=True)
 
 
-def _merge(ranges: list[_Keys], parts: list[Part]) -> Array:
+def _merge(ranges: list[_KeyRange], parts: list[PartialAttention]) -> Array:
     lse = jnp.stack([part.lse / keys.sharpness + keys.bias for keys, part in zip(ranges, parts, strict=True)])
     return (jax.nn.softmax(lse, axis=0) * jnp.stack([part.values for part in parts])).sum(axis=0)
 
 
 def _forward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v: Array) -> Any:
-    def step(queries: _Queries, out: Array) -> Array:
-        ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
+    def step(queries: _QueryTile, out: Array) -> Array:
+        ranges = [_KeyRange(tiling, group, queries, k, v) for group in tiling.groups]
         tile = tiling.take_queries(q, queries, k)
-        values = jnp.where(queries.live[:, None], _merge(ranges, [keys.part(tile) for keys in ranges]), 0)
+        values = jnp.where(queries.live[:, None], _merge(ranges, [keys.attend(tile) for keys in ranges]), 0)
         return tiling.add(out, values.astype(q.dtype).view(bits), queries.place)
 
     # XLA's CPU code would convert a whole array of 16-bit floats for each tile. Their bits can be added to zero too.
@@ -298,7 +300,9 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
     """As in flash attention, the logits of each tile are computed again."""
     real = generic.precision(q)
 
-    def through_keys(tile: Array, part: Part, d_part: Part, column: Array, logits_of: Any, *rest: Any) -> Any:
+    def through_keys(
+        tile: Array, part: PartialAttention, d_part: PartialAttention, column: Array, logits_of: Any, *rest: Any
+    ) -> Any:
         def sums(*arrays: Array) -> tuple[Array, Array]:
             logits, values = logits_of(*arrays)
             return _weighted(logits - part.lse, values)
@@ -308,10 +312,10 @@ def _backward(tiling: _Tiling, start: Array, stop: Array, q: Array, k: Array, v:
         more = jax.vjp(sums, tile, *(x.astype(real) for x in arrays))[1]((d_part.values, d_total))
         return d_tile + more[0], tiling.add(d_k, more[1], column), tiling.add(d_v, more[2], column)
 
-    def step(queries: _Queries, gradients: Any) -> Any:
+    def step(queries: _QueryTile, gradients: Any) -> Any:
         tile, d_tile = (tiling.take_queries(x, queries, k).astype(real) for x in (q, d_out))
-        ranges = [_Keys(tiling, slot, queries, k, v) for slot in tiling.slots]
-        parts = [keys.part(tile) for keys in ranges]
+        ranges = [_KeyRange(tiling, group, queries, k, v) for group in tiling.groups]
+        parts = [keys.attend(tile) for keys in ranges]
         (d_parts,) = jax.vjp(partial(_merge, ranges), parts)[1](d_tile)
         state = jnp.zeros_like(tile), *gradients[1:]
         for keys, part, d_part in zip(ranges, parts, d_parts, strict=True):

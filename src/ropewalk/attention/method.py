@@ -1,7 +1,8 @@
 """What a method is: a rule for the distances at which a query sees its keys.
 
-Queries are grouped in blocks of consecutive positions. For each block a method cuts the keys into ranges, and may turn
-a range by a phase that is linear in position. Each range is attended to alone, and they merge by their log-sum-exp.
+Queries are grouped in blocks of consecutive positions. For each block a method cuts the keys into ranges, and may give
+a range an extra rotation whose angle is linear in position. Each range is attended to alone, and the results merge by
+their log-sum-exp.
 """
 
 from dataclasses import replace
@@ -23,7 +24,7 @@ class Turn(NamedTuple):
 
     @classmethod
     def of(cls, rope: Rope, inv_freq: Floats, origin: int = 0, amplitude: float = 1.0) -> "Turn":
-        """A turn of `rope`'s channels by other frequencies."""
+        """An extra rotation of `rope`'s channels, with other frequencies."""
         return cls(replace(rope, scaling=Custom(inv_freq.tolist(), amplitude)), origin)
 
 
@@ -65,7 +66,7 @@ class Method:
 
 
 class Plain(Method):
-    """Attention as it is."""
+    """Ordinary attention, with no change of distances."""
 
     unchanged_length = END
 
@@ -81,5 +82,5 @@ PLAIN = Plain()
 
 @lru_cache(maxsize=4096)
 def ranges_of(method: Method, rope: Rope, start: int, total: int | None = None) -> tuple[Range, ...]:
-    """`method.ranges`, which all layers and all the tokens of a block ask for."""
+    """`method.ranges`, cached because every layer and every token of a block needs the same."""
     return tuple(method.ranges(rope, start, total))

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from ropewalk.attention import blocks
-from ropewalk.attention.blocks import Backend, Part, Softmax, Tokens
+from ropewalk.attention.blocks import Backend, PartialAttention, Softmax, Tokens
 from ropewalk.attention.bounds import KeyBounds, by_sequence
 from ropewalk.attention.method import END, Method, Range, Turn, ranges_of
 from ropewalk.engines import generic
@@ -30,7 +30,7 @@ def _on_gpu() -> bool:
 
 
 def _decode_tile() -> int:
-    """Keys that a decoded token turns at once. A GPU pays for each kernel, and the CPU for each cosine."""
+    """How many keys are rotated at once in decoding. A GPU pays for each kernel, and the CPU for each cosine."""
     return 4096 if _on_gpu() else 512
 
 
@@ -41,7 +41,9 @@ def attend(
     out = mx.zeros((*q.shape[:3], v.shape[3]), q.dtype)
     sequences = by_sequence(bounds.spans(len(q), k.shape[2]), q.shape[2])
     for tokens, own, keys in sequences if out.size else ():
-        found = (_token if tokens.queries == 1 else _prompt)(method, rope, softmax, q[own], k[keys], v[keys])
+        found = (_attend_token if tokens.queries == 1 else _attend_prompt)(
+            method, rope, softmax, q[own], k[keys], v[keys]
+        )
         if found.shape == out.shape:
             return found
         out[own] = found
@@ -53,12 +55,12 @@ def _takes_flash(ranges: tuple[Range, ...]) -> bool:
     return _on_gpu() and ranges[0]._replace(keys=None, queries=None, gain=1) == Range(0, END)
 
 
-def _token(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+def _attend_token(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     ranges = ranges_of(method, rope, method.span(k.shape[2] - 1)[0])
     return _flash(softmax, ranges[0], q, k, v) if _takes_flash(ranges) else _decode(softmax, ranges, q, k, v)
 
 
-def _prompt(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+def _attend_prompt(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     count, backend = k.shape[2], _Backend(softmax, mx.zeros((*q.shape[:3], v.shape[3]), q.dtype))
     skipped = start = count - q.shape[2]
     while start < count:
@@ -70,7 +72,7 @@ def _prompt(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.arr
             )
             break
         arrays = q[:, :, start - skipped : stop - skipped], k[:, :, :stop], v[:, :, :stop]
-        backend.append(backend.run(partial(backend.flash, ranges[0]), *arrays))
+        backend.append(backend.compute_tile(partial(backend.flash, ranges[0]), *arrays))
         start = stop
     # The result's graph refers to the backend. Were the backend to refer to the result, neither would be freed.
     out: mx.array = vars(backend).pop("out")
@@ -78,9 +80,9 @@ def _prompt(method: Method, rope: Rope, softmax: Softmax, q: mx.array, k: mx.arr
 
 
 class _Backend(Backend):
-    """MLX starts any operation whose inputs are ready, and so would hold many tiles at once. Here each awaits the last.
+    """Makes each tile depend on the one before, since MLX starts all ready operations and would hold them all at once.
 
-    For that it also takes the results, which come in order.
+    To see each tile's result, it also stands in for the output array, which is written in order.
     """
 
     def __init__(self, softmax: Softmax, out: mx.array) -> None:
@@ -96,11 +98,11 @@ class _Backend(Backend):
     def __setitem__(self, where: Any, values: mx.array) -> None:
         self.append(values)
 
-    def tile(self, q: mx.array, k: mx.array) -> tuple[int, int]:
-        queries, keys = super().tile(q, k)
+    def tile_sizes(self, q: mx.array, k: mx.array) -> tuple[int, int]:
+        queries, keys = super().tile_sizes(q, k)
         return (2 * queries, 4 * keys) if _on_gpu() else (queries, keys)
 
-    def run(self, function: Callable[..., Any], *arrays: mx.array) -> Any:
+    def compute_tile(self, function: Callable[..., Any], *arrays: mx.array) -> Any:
         softmax, gradients = self.softmax, self._gradients
 
         # Only arguments get gradients, so the sinks must be one.
@@ -123,22 +125,25 @@ class _Backend(Backend):
     def flash(self, keys: Range, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         return _flash(self.softmax, keys, q, k, v)
 
-    def part(self, q: mx.array, k: mx.array, v: mx.array, gain: float, sharpness: float, sight: Any) -> Part:
+    def attend_keys(
+        self, q: mx.array, k: mx.array, v: mx.array, gain: float, sharpness: float, visible: Any
+    ) -> PartialAttention:
         q, k, v = _after(self._part, q, k, v)
-        found = super().part(q, k, v, gain, sharpness, sight)
+        found = super().attend_keys(q, k, v, gain, sharpness, visible)
         self._part = [found.values]
         return found
 
-    def largest(self, logits: mx.array) -> mx.array:
+    def row_max(self, logits: mx.array) -> mx.array:
         return mx.stop_gradient(logits.max(axis=-1, keepdims=True))
 
-    def merge(self, first: Part, second: Part) -> Part:
+    def merge(self, first: PartialAttention, second: PartialAttention) -> PartialAttention:
         found = super().merge(first, second)
         self._part = [found.values]
         return found
 
 
 def _after(earlier: list[mx.array], *arrays: mx.array) -> list[mx.array]:
+    """`arrays`, not to be used before `earlier` has been computed."""
     return list(mx.depends(list(arrays), earlier) if earlier else arrays)
 
 
@@ -164,7 +169,7 @@ def _decode(softmax: Softmax, ranges: tuple[Range, ...], q: mx.array, k: mx.arra
         logits = _products(query * (softmax.scale * keys.gain * keys.sharpness), k[:, :, start:stop], keys.keys, start)
         if (keys.sharpness, keys.bias) != (1, 0):
             numbers = (mx.array(number, real) for number in (1 - 1 / keys.sharpness, keys.bias))
-            logits = _lowered(logits, mx.logsumexp(logits, axis=-1, keepdims=True), *numbers)
+            logits = _normalise_sharpened(logits, mx.logsumexp(logits, axis=-1, keepdims=True), *numbers)
         found.append(logits)
         done = stop
     if softmax.sinks is not None:
@@ -174,12 +179,12 @@ def _decode(softmax: Softmax, ranges: tuple[Range, ...], q: mx.array, k: mx.arra
 
 
 @partial(mx.compile, shapeless=True)
-def _lowered(logits: mx.array, lse: mx.array, share: mx.array, bias: mx.array) -> mx.array:
+def _normalise_sharpened(logits: mx.array, lse: mx.array, share: mx.array, bias: mx.array) -> mx.array:
     return logits - share * lse + bias
 
 
 def _products(query: mx.array, k: mx.array, turn: Turn | None, first: int) -> mx.array:
-    """Of each group's queries with the turned keys from position `first` on, in the queries' dtype."""
+    """Each group's queries times the rotated keys from position `first` on, in the queries' dtype."""
     count, size = k.shape[2], _decode_tile()
     if turn is None and k.dtype == query.dtype:
         return query @ k.swapaxes(2, 3)
@@ -187,7 +192,7 @@ def _products(query: mx.array, k: mx.array, turn: Turn | None, first: int) -> mx
         tiles = [(start, k[:, :, start : start + size]) for start in range(0, count, size)]
         products = [query @ _turn(turn, first + start, tile, query.dtype).swapaxes(2, 3) for start, tile in tiles]
         return mx.concatenate(products, axis=-1)
-    # The phase is linear, so all tiles of keys turn like the first, and the queries go back by the difference.
+    # The phase is linear, so all key tiles use the first one's angles, and the queries make up the rest.
     plan, products = turn.rope._fixed(), []
     matrices = _matrices(plan, first - turn.origin, size)
     for start in range(0, count, size):
@@ -198,7 +203,7 @@ def _products(query: mx.array, k: mx.array, turn: Turn | None, first: int) -> mx
 
 
 def _turn(turn: Turn | None, first: int, x: mx.array, dtype: mx.Dtype) -> mx.array:
-    """Tokens from position `first` on, turned. It takes three kernels, where calling the rope takes eighteen."""
+    """Apply `turn` to tokens from position `first` on. It takes three kernels, where calling the rope takes eighteen."""
     if turn is None:
         return x.astype(dtype)
     if x.dtype == mx.float64:
@@ -233,5 +238,5 @@ def _cosines(positions: mx.array, turns: mx.array, quarters: mx.array, amplitude
 
 @mx.compile
 def _compiled_turn(x: mx.array, matrices: mx.array, start: int, interleaved: bool, dtype: str) -> mx.array:
-    turned: mx.array = generic.turn(FRAMEWORK.namespace(), x, matrices, start, interleaved, dtype)
+    turned: mx.array = generic.apply_rotation(FRAMEWORK.namespace(), x, matrices, start, interleaved, dtype)
     return turned

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ropewalk.attention import blocks, table
+from ropewalk.attention import blocks
 from ropewalk.attention.blocks import Backend, Softmax
 from ropewalk.attention.bounds import KeyBounds, by_sequence
 from ropewalk.attention.method import Method
+from ropewalk.attention.schedule import schedule_at
 from ropewalk.engines.cpu import decode_launch
 from ropewalk.engines.cpu.decode_launch import Buffer
 from ropewalk.engines.decoding import has_kernel
@@ -29,7 +30,7 @@ def attend(method: Method, rope: Rope, softmax: Softmax, bounds: KeyBounds, q: A
         and all(x.strides[3] == x.itemsize for x in arrays)
     ):
         buffers = [Buffer(x, x.ctypes.data, x.shape, x.strides) for x in arrays]
-        schedule = table.schedule_at(method, rope, spans)
+        schedule = schedule_at(method, rope, spans)
         decode_launch.decode(schedule, spans, softmax.scale, None, None, dtype, buffers, openmp=False)
         return out
     backend = Backend(FRAMEWORK.namespace(), softmax)

@@ -23,6 +23,6 @@ class Sinks(Method):
     def ranges(self, rope: Rope, start: int, total: int | None) -> list[Range]:
         if not start:
             return [Range()]
-        # Each query is at another distance from the sinks, so it is the query that turns back.
+        # Each query is at another distance from the sinks, so it is the query that is rotated back.
         back = Turn.of(rope, -rope.inv_freq, origin=start)
         return [Range(0, self.sinks, queries=back), Range(self.sinks, window=self.window)]

@@ -10,11 +10,11 @@ from ropewalk.rope import Rope
 
 @dataclass(frozen=True)
 class Stepwise(Method):
-    """A query before `ends[n]`, and past the end before it, meets its keys as if `ropes[n]` had rotated them all."""
+    """A query at `ends[n - 1] <= i < ends[n]` attends as if `ropes[n]` had rotated it and all its keys."""
 
     ends: tuple[int, ...]
     ropes: tuple[Rope | None, ...]
-    """None where the model's own rope holds."""
+    """None for a step that uses the model's own rope."""
     normalised: bool = False
     """Whether a norm after the rotation takes the amplitude out again."""
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from ropewalk.attention import blocks, table
-from ropewalk.attention.blocks import Backend, Part, Softmax, Tokens
+from ropewalk.attention import blocks
+from ropewalk.attention.blocks import Backend, PartialAttention, Softmax, Tokens
 from ropewalk.attention.bounds import KeyBounds, Span, by_sequence
 from ropewalk.attention.method import Method
+from ropewalk.attention.schedule import schedule_at, schedule_up_to
 from ropewalk.engines.cpu import decode_launch
 from ropewalk.engines.cpu.decode_launch import Buffer
 from ropewalk.engines.decoding import Schedule, has_kernel
@@ -24,7 +25,7 @@ from ropewalk.frameworks.torch import FRAMEWORK, kernels, private
 from ropewalk.rope import Rope
 
 
-def _watched(*tensors: Tensor) -> bool:
+def _is_traced(*tensors: Tensor) -> bool:
     """Whether autograd or a tracer must see the operations. Neither a kernel nor flash's log-sum-exp allows that."""
     if private.transformed(tensors) or private.dispatch_modes():
         return True
@@ -39,28 +40,30 @@ class TorchBackend(Backend):
     def __init__(self, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> None:
         super().__init__(FRAMEWORK.namespace(q), softmax)
         self.width = -(-max(q.shape[3], v.shape[3]) // 8) * 8
-        plain = softmax.cap is None and softmax.dropout is None and not _watched(q, k, v)
+        plain = softmax.cap is None and softmax.dropout is None and not _is_traced(q, k, v)
         self.flash = private.flash_attention(q.device, q.dtype, self.width) if plain else None
         self.recompute = torch.is_grad_enabled() and not private.transformed((q, k, v))
 
-    def tile(self, q: Tensor, k: Tensor) -> tuple[int, int]:
-        queries, keys = super().tile(q, k)
+    def tile_sizes(self, q: Tensor, k: Tensor) -> tuple[int, int]:
+        queries, keys = super().tile_sizes(q, k)
         if self.flash is None:
             return (queries, keys) if q.is_cpu else (4 * queries, 2 * keys)
         # A tile's temporary arrays stay below the size of the keys, as long as that leaves it worth a call.
         queries = k.shape[2] * k.shape[1] // (8 * q.shape[1])
         return (max(queries, 256), max(k.shape[2] // 2, 1024)) if q.is_cpu else (max(queries, 2048), k.shape[2])
 
-    def run(self, function: Callable[..., Any], *arrays: Tensor) -> Any:
+    def compute_tile(self, function: Callable[..., Any], *arrays: Tensor) -> Any:
         if self.recompute and any(x.requires_grad for x in arrays):
             return checkpoint(function, *arrays, use_reentrant=False, preserve_rng_state=bool(self.softmax.dropout))
         return function(*arrays)
 
-    def part(self, q: Tensor, k: Tensor, v: Tensor, gain: float, sharpness: float, sight: Any) -> Part:
+    def attend_keys(
+        self, q: Tensor, k: Tensor, v: Tensor, gain: float, sharpness: float, visible: Any
+    ) -> PartialAttention:
         (batch, heads, count, _), groups, channels = q.shape, k.shape[1], v.shape[3]
-        causal = sight is not None and _is_triangle(sight[0], sight[1], k.shape[2])
-        if self.flash is None or not (causal or sight is None):
-            return super().part(q, k, v, gain, sharpness, sight)
+        causal = visible is not None and _is_triangle(visible[0], visible[1], k.shape[2])
+        if self.flash is None or not (causal or visible is None):
+            return super().attend_keys(q, k, v, gain, sharpness, visible)
         q, k, v = (x if x.shape[3] == self.width else pad(x, (0, self.width - x.shape[3])) for x in (q, k, v))
         q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
         if not causal:
@@ -69,14 +72,14 @@ class TorchBackend(Backend):
             k, v = (x.repeat_interleave(heads // groups, dim=1) for x in (k, v))
         values, lse = self.flash(q, k, v, is_causal=causal, scale=self.softmax.scale * gain * sharpness)[:2]
         values = values[..., :channels].to(lse.dtype, memory_format=torch.contiguous_format)
-        return Part(values.reshape(batch, heads, count, channels), lse.reshape(batch, heads, count, 1))
+        return PartialAttention(values.reshape(batch, heads, count, channels), lse.reshape(batch, heads, count, 1))
 
-    def largest(self, logits: Tensor) -> Tensor:
+    def row_max(self, logits: Tensor) -> Tensor:
         return logits.detach().amax(dim=-1, keepdim=True)
 
-    def merge(self, first: Part, second: Part) -> Part:
+    def merge(self, first: PartialAttention, second: PartialAttention) -> PartialAttention:
         share = torch.sigmoid(second.lse - first.lse)
-        return Part(torch.lerp(first.values, second.values, share), torch.logaddexp(first.lse, second.lse))
+        return PartialAttention(torch.lerp(first.values, second.values, share), torch.logaddexp(first.lse, second.lse))
 
 
 def _is_triangle(first: Any, last: Any, keys: int) -> bool:
@@ -101,9 +104,9 @@ def attend(method: Method, rope: Rope, softmax: Softmax, bounds: KeyBounds, q: T
 def attend_sequence(
     method: Method, rope: Rope, softmax: Softmax, tokens: Tokens, q: Tensor, k: Tensor, v: Tensor, out: Tensor
 ) -> None:
-    """Write the attention of rows that hold like sequences to `out`."""
+    """Write the attention of rows that all hold sequences like `tokens` to `out`."""
     if tokens.is_plain and _has_kernel(softmax, q, k, v) and (gpu := gpu_kernels(q.device)):
-        schedule = table.schedule_up_to(method, rope, tokens.keys, tokens.keys - tokens.queries)
+        schedule = schedule_up_to(method, rope, tokens.keys, tokens.keys - tokens.queries)
         if gpu.takes_prompt(schedule, q, v):
             gpu.attend(schedule, softmax.scale, softmax.cap, _sinks(softmax), q, k, v, out)
             return
@@ -127,7 +130,7 @@ def _has_kernel(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
         and has_kernel(dtype_name(q.dtype), q.shape[3], v.shape[3])
         and q.stride(3) == k.stride(3) == v.stride(3) == 1
         and kernels.can_run((q, k, v))
-        and not _watched(q, k, v, *([] if softmax.sinks is None else [softmax.sinks]))
+        and not _is_traced(q, k, v, *([] if softmax.sinks is None else [softmax.sinks]))
     )
 
 
@@ -136,12 +139,12 @@ def decode(
 ) -> Tensor:
     """One query for each row, whose keys are the columns in its span. On a GPU, the kernel reads `KeyBounds` itself."""
     if isinstance(spans, KeyBounds):
-        schedule = table.schedule_up_to(method, rope, 1 << (k.shape[2] - 1).bit_length())
+        schedule = schedule_up_to(method, rope, 1 << (k.shape[2] - 1).bit_length())
     else:
-        schedule = table.schedule_at(method, rope, spans)
+        schedule = schedule_at(method, rope, spans)
     out = q.new_empty((*q.shape[:3], v.shape[3]))
-    run = gpu.decode if (gpu := gpu_kernels(q.device)) else _decode_on_cpu
-    run(schedule, spans, softmax.scale, softmax.cap, _sinks(softmax), q, k, v, out)
+    launch = gpu.decode if (gpu := gpu_kernels(q.device)) else _decode_on_cpu
+    launch(schedule, spans, softmax.scale, softmax.cap, _sinks(softmax), q, k, v, out)
     return out
 
 

@@ -1,4 +1,4 @@
-"""What the decoding kernels are told: for each block of query positions, its ranges of keys and how they turn."""
+"""The attention kernels' input: for each block of query positions, its ranges of keys and their extra rotations."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,24 +19,24 @@ Logits are multiplied by `gain * sharpness`. Ranges merge by their log-sum-exp o
 """
 
 HIDDEN = -1e30
-"""The logit of a key that is not seen. Being finite, it makes no NaN where a query sees none."""
+"""The logit of a masked key. It is finite, so that a query whose keys are all masked gives no NaN."""
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """A query belongs to the first block whose stop is past its position."""
+    """An attention method as arrays. A query belongs to the first block whose stop is past its position."""
 
     stops: NDArray[np.int64]
     """`[blocks]`."""
     ranges: NDArray[Any]
     """`[blocks, ranges]` of `RANGE`."""
     plan: Plan
-    """For each range, a rotation on two axes: a key turns to `(j - key_origin, 0)`, and a query to
+    """For each range, a rotation on two axes: key j is rotated at `(j - key_origin, 0)`, and query i at
     `(0, i - query_origin)`."""
 
     @cached_property
     def geometry(self) -> Geometry:
-        """That of one range's rotation."""
+        """The geometry of one range's rotation."""
         return self.plan.geometry._replace(ropes=1)
 
 

@@ -1,4 +1,4 @@
-"""The rotation over an array namespace, in two steps: cos and sin, then the turn.
+"""The rotation over an array namespace, in two steps: compute cos and sin, then apply them.
 
 It serves JAX, MLX, compilers, function transforms and devices that have no kernel of their own.
 """
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ropewalk.engines.phase import near_zero
+from ropewalk.engines.phase import small_angle_cos_sin
 from ropewalk.engines.plan import Geometry, Plan
 from ropewalk.engines.shapes import Shapes, dtype_name
 from ropewalk.engines.signature import ArraySpec, CallSignature, Scalars
@@ -17,7 +17,7 @@ from ropewalk.errors import RopeError
 
 
 class Namespace:
-    """An array library. `xp` supplies what the libraries spell alike, and the methods the rest."""
+    """An array library's operations: the module `xp` where all libraries agree, and a method where they differ."""
 
     def __init__(self, xp: Any, *, int64: bool = True, float64: bool = True) -> None:
         self.xp = xp
@@ -33,7 +33,7 @@ class Namespace:
     def arange(self, count: int) -> Any:
         return self.xp.arange(count)
 
-    def pick(self, rows: Any, which: Any) -> Any:
+    def take(self, rows: Any, which: Any) -> Any:
         return rows[which]
 
     def join(self, parts: list[Any]) -> Any:
@@ -46,8 +46,8 @@ class Namespace:
             remedy = "" if self.int64 else ": enable jax_enable_x64"
             raise RopeError(f"{name} reaches {high if high >= -low else low}, which does not fit in int{bits}{remedy}")
 
-    def fitted(self, name: str, whole: np.ndarray) -> np.ndarray:
-        """Whole numbers on the host in the library's widest integer: refused rather than wrapped."""
+    def widest_integers(self, name: str, whole: np.ndarray) -> np.ndarray:
+        """Whole numbers in NumPy, cast to the library's widest integer dtype. Raises where they would wrap."""
         if whole.size:
             self.check_range(name, int(whole.min()), int(whole.max()))
         return np.asarray(whole, np.int64 if self.int64 else np.int32)
@@ -78,7 +78,10 @@ class PlanArrays(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """Positions as `whole + fraction + steps`. Arrays are `[axes or 1, ...]`, and any part may be None."""
+    """Positions as `whole + fraction + steps`, where `steps` counts the tokens after an offset.
+
+    The first two are `[axes or 1, ...]`, and any part may be None.
+    """
 
     whole: Any
     fraction: Any = None
@@ -115,7 +118,9 @@ def _phase(namespace: Namespace, whole: Any, steps: Any, turns: Any) -> Any:
     return top * ((high << 16) + low) + middle * high + (middle * low >> 16) + (bottom * high >> 16)
 
 
-def reduce(namespace: Namespace, tables: PlanArrays, positions: Positions, which: Any, real: str) -> tuple[Any, Any]:
+def reduce_angles(
+    namespace: Namespace, tables: PlanArrays, positions: Positions, which: Any, real: str
+) -> tuple[Any, Any]:
     """Each angle as a count of quarter turns and the radians left, both `[..., pairs]`."""
     whole, fraction, steps = positions
     axes = range(tables.rates.shape[1])
@@ -126,7 +131,7 @@ def reduce(namespace: Namespace, tables: PlanArrays, positions: Positions, which
     quarters = rest = None
     if whole is not None:
         first, *others = (
-            _phase(namespace, on(axis, whole), steps, namespace.pick(tables.turns[:, axis], which)) for axis in axes
+            _phase(namespace, on(axis, whole), steps, namespace.take(tables.turns[:, axis], which)) for axis in axes
         )
         phase, bits = sum(others, first), 64 if namespace.int64 else 32
         if bits == 64 and real == "float32":
@@ -139,7 +144,7 @@ def reduce(namespace: Namespace, tables: PlanArrays, positions: Positions, which
         rest = rest * 2.0**-bits
     elif steps is not None:
         fraction = fraction + steps
-    turned = sum(on(axis, fraction)[..., None] * namespace.pick(tables.rates[:, axis], which) for axis in axes)
+    turned = sum(on(axis, fraction)[..., None] * namespace.take(tables.rates[:, axis], which) for axis in axes)
     turned = turned - namespace.xp.round(turned) + (0 if rest is None else rest)
     more = namespace.xp.round(4 * turned)
     quarters = namespace.cast(more, "int32") + (0 if quarters is None else quarters)
@@ -149,9 +154,9 @@ def reduce(namespace: Namespace, tables: PlanArrays, positions: Positions, which
 def cos_sin(namespace: Namespace, tables: PlanArrays, positions: Positions, which: Any, real: str) -> tuple[Any, Any]:
     """Step one: `amplitude * cos` and `amplitude * sin` in the dtype `real`, each `[..., pairs]`."""
     where = namespace.xp.where
-    quarters, rest = reduce(namespace, tables, positions, which, real)
-    cos, sin = near_zero(rest, int(real[-2:]))
-    amplitude = namespace.pick(namespace.cast(tables.amplitudes, real)[:, None], which)
+    quarters, rest = reduce_angles(namespace, tables, positions, which, real)
+    cos, sin = small_angle_cos_sin(rest, int(real[-2:]))
+    amplitude = namespace.take(namespace.cast(tables.amplitudes, real)[:, None], which)
     signed = where((quarters & 2) == 0, amplitude, -amplitude)
     even = (quarters & 1) == 0
     return where(even, cos, -sin) * signed, where(even, sin, cos) * signed
@@ -159,7 +164,7 @@ def cos_sin(namespace: Namespace, tables: PlanArrays, positions: Positions, whic
 
 def angles(namespace: Namespace, tables: PlanArrays, positions: Positions, real: str) -> Any:
     """The angles themselves in [-pi, pi], `[..., pairs]`."""
-    quarters, rest = reduce(namespace, tables, positions, 0, real)
+    quarters, rest = reduce_angles(namespace, tables, positions, 0, real)
     quarters = ((quarters + 1) & 3) - 1
     quarters = namespace.xp.where((quarters == 2) & (rest >= 0), -quarters, quarters)
     return namespace.cast(quarters, real) * (math.pi / 2) + rest
@@ -180,7 +185,7 @@ def matrices(namespace: Namespace, cos: Any, sin: Any, interleaved: bool) -> Any
     return namespace.xp.stack([cos, sin, -sin, cos], axis=-1 if interleaved else -2)
 
 
-def turn(namespace: Namespace, x: Any, matrix: Any, start: int, interleaved: bool, dtype: str) -> Any:
+def apply_rotation(namespace: Namespace, x: Any, matrix: Any, start: int, interleaved: bool, dtype: str) -> Any:
     """Step two: rotate heads `[..., head_dim]` from channel `start` on, by `matrices` that broadcast against them.
 
     The casts from `x` and to `dtype` stand right beside the arithmetic, as MLX does not fuse across a reshape.
@@ -210,10 +215,10 @@ def precision(array: Any) -> str:
     return "float64" if dtype_name(array.dtype) == "float64" else "float32"
 
 
-def turn_by(
+def rotate_by_angles(
     namespace: Namespace, arrays: Sequence[Any], angles: Any, head_axis: int, start: int, interleaved: bool
 ) -> tuple[Any, ...]:
-    """Step two alone, from `angles` of the arrays' rank. Each of their heads serves a run of an array's heads."""
+    """Step two alone, from `angles` of the arrays' rank. As in GQA, each of their heads serves a group of heads."""
     shared = matrices(
         namespace, *namespace.materialise(namespace.xp.cos(angles), namespace.xp.sin(angles)), interleaved
     )
@@ -222,7 +227,7 @@ def turn_by(
         matrix, heads, groups = namespace.cast(shared, precision(x)), x.shape[head_axis], angles.shape[head_axis]
         if groups not in (1, heads):
             matrix = matrix[(*[slice(None)] * head_axis, namespace.arange(heads) // (heads // groups))]
-        return turn(namespace, x, matrix, start, interleaved, dtype_name(x.dtype))
+        return apply_rotation(namespace, x, matrix, start, interleaved, dtype_name(x.dtype))
 
     return tuple(map(result, arrays))
 
@@ -231,7 +236,7 @@ def rotate(
     namespace: Namespace, geometry: Geometry, tables: PlanArrays, signature: CallSignature, shapes: Shapes,
     operands: Sequence[Any], scalars: Scalars,
 ) -> list[Any]:  # fmt: skip
-    """Each array's result, which the caller rounds to its dtype, and without a gain that is meant for a cache."""
+    """Each array's result. The caller rounds it to its dtype, and applies the gain of a cache."""
     named = dict(zip(signature.names, operands, strict=True))
     steps = namespace.arange(shapes.seq)[None] if signature.step else None
     if signature.positions is not None:
@@ -269,7 +274,7 @@ def rotate(
             x = x * ((x * x).mean(axis=-1, keepdims=True) + scalars.eps) ** -0.5 * weight
         if spec.rotates:
             last = not (spec.scaled or spec.token_scaled or spec.cache) and token_gain is None
-            x = turn(
+            x = apply_rotation(
                 namespace,
                 x,
                 rotations[real],

@@ -16,7 +16,7 @@ from ropewalk.engines.values import capacity
 from ropewalk.errors import RopeError
 
 Launch = Callable[[Plan, Sequence[Any], tuple[int, ...], Scalars], None]
-"""A job prepared by an engine. It takes the operands followed by the new arrays, and their pointers."""
+"""A prepared job. It takes the plan, the operands followed by the new arrays, their pointers, and scalars."""
 
 
 class ArrayMeta(NamedTuple):
@@ -34,18 +34,18 @@ class ArrayMeta(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """The first byte, and the one after the last."""
+        """The offsets from the array's pointer of its first byte, and of the one after its last."""
         reaches = [stride * (size - 1) for stride, size in self.steps]
         return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.itemsize
 
     @property
-    def size(self) -> int:
+    def nbytes(self) -> int:
         """How many bytes the elements take."""
         return math.prod(self.shape) * self.itemsize
 
 
 class Job:
-    """A checked call: its operands followed by its new arrays, with their strides along the engines' axes."""
+    """`Shapes` plus what a kernel also needs: the dtype and strides of each operand, then of each new array."""
 
     def __init__(self, geometry: Geometry, signature: CallSignature, metas: Sequence[ArrayMeta]) -> None:
         self.geometry = geometry
@@ -57,14 +57,14 @@ class Job:
         self.double = any(self.meta[spec.source].dtype == "float64" for spec in signature.specs)
         self.verified: set[tuple[int, ...]] = set()
         """Pointers that `check_overlap` has passed."""
-        self._rivals = []
+        self._may_overlap = []
         for index in signature.written:
             check_disjoint_elements(self.names[index], metas[index])
             others = (other for other in range(len(signature.names)) if other not in signature.written or other < index)
-            self._rivals += [
+            self._may_overlap += [
                 (index, other, *_reach(metas[index], metas[other]))
                 for other in others
-                if metas[index].size and metas[other].size
+                if metas[index].nbytes and metas[other].nbytes
             ]
         self._may_coincide = {
             (self.names.index(spec.target), self.names.index(spec.source))
@@ -87,7 +87,7 @@ class Job:
 
     def check_overlap(self, pointers: tuple[int, ...]) -> None:
         """Raise if a written array shares memory with another operand, unless it is exactly its own input."""
-        for index, other, low, high in self._rivals:
+        for index, other, low, high in self._may_overlap:
             distance = pointers[other] - pointers[index]
             if not low < distance < high or (distance == 0 and (index, other) in self._may_coincide):
                 continue
@@ -102,10 +102,10 @@ class Job:
 
 
 def check_disjoint_elements(name: str, meta: ArrayMeta) -> None:
-    """Raise unless each dimension steps over all of those inside it."""
+    """Raise if elements may share memory: each stride must clear the extent of all smaller ones."""
     reach = meta.itemsize
     for stride, size in sorted((abs(stride), size) for stride, size in meta.steps):
-        if stride < reach and meta.size:
+        if stride < reach and meta.nbytes:
             raise RopeError(
                 f"{name} overlaps itself in memory (shape {meta.shape}, byte strides {meta.strides}), "
                 "so it cannot be written: use a copy"
@@ -123,9 +123,9 @@ def _reach(first: ArrayMeta, second: ArrayMeta) -> tuple[int, int]:
 def _intersect(first: ArrayMeta, second: ArrayMeta, distance: int) -> bool:
     """Whether any byte is in both. Views of one fused projection interleave without sharing any."""
 
-    def outline(meta: ArrayMeta, address: int) -> np.ndarray:
+    def fake_array(meta: ArrayMeta, address: int) -> np.ndarray:
         # NumPy solves this from addresses alone, so these need not exist.
         interface = {"shape": meta.shape, "strides": meta.strides, "typestr": f"|V{meta.itemsize}"}
         return np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (address, True), "version": 3}))
 
-    return np.may_share_memory(outline(first, 2**56), outline(second, 2**56 + distance), max_work=10**6)  # type: ignore[arg-type]
+    return np.may_share_memory(fake_array(first, 2**56), fake_array(second, 2**56 + distance), max_work=10**6)  # type: ignore[arg-type]

@@ -6,11 +6,11 @@ from typing import Any
 MAX_LAUNCHES = 1024
 
 cache: dict[Hashable, Callable[..., Any]] = {}
-"""By the call's signature, its geometry and its operands' shapes, strides, dtypes and device."""
+"""Keyed by the call's signature, its geometry and its operands' shapes, strides, dtypes and device."""
 
 
-def keep(key: Hashable, launch: Callable[..., Any]) -> Callable[..., Any]:
-    """Add a launch, and return it. A full cache starts again, so that a hit has no order to keep up."""
+def add(key: Hashable, launch: Callable[..., Any]) -> Callable[..., Any]:
+    """Add a launch, and return it. A full cache is emptied, since LRU bookkeeping would slow down every hit."""
     if len(cache) >= MAX_LAUNCHES:
         cache.clear()
     cache[key] = launch

@@ -28,7 +28,7 @@ SERIES = {32: (_taylor(0, 6), _taylor(1, 5)), 64: (_taylor(0, 9), _taylor(1, 9))
 """By float width: the coefficients of cos(r) and sin(r) / r in r**2, highest first, for |r| <= pi / 4."""
 
 
-def near_zero(angle: Any, bits: int) -> tuple[Any, Any]:
+def small_angle_cos_sin(angle: Any, bits: int) -> tuple[Any, Any]:
     """cos and sin of angles within an eighth of a turn, for any values that have `*` and `+`."""
     square = angle * angle
     sums = []

@@ -13,7 +13,7 @@ from ropewalk.engines.phase import fixed_point_turns
 
 
 class Geometry(NamedTuple):
-    """All that a prepared launch depends on. Plans that differ only in frequencies share their launches."""
+    """Which channels pair up. A launch depends only on this, so plans with other frequencies share it."""
 
     head_dim: int
     start: int

@@ -18,13 +18,13 @@ _dtype_names: dict[type, dict[Any, str]] = {}
 
 
 def dtype_name(dtype: Any) -> str:
-    """A dtype of any framework as "float32" and the like. NumPy takes microseconds to print one, so they are kept."""
+    """Any framework's dtype as "float32" and the like. NumPy takes microseconds to print one, so names are cached."""
     names = _dtype_names.setdefault(type(dtype), {})
     return names.get(dtype) or names.setdefault(dtype, str(dtype).rpartition(".")[2])
 
 
 class Shapes(NamedTuple):
-    """A checked call."""
+    """The sizes of a call whose operands fit together."""
 
     batch: int
     seq: int

@@ -30,7 +30,7 @@ class ArraySpec(NamedTuple):
 
 
 class Scalars(NamedTuple):
-    """The Python numbers of a call. They may change from call to call with nothing prepared again."""
+    """The Python numbers of a call. They are not part of the launch cache's key, so they may change freely."""
 
     offset: Any = 0
     eps: float = 0.0
@@ -53,11 +53,14 @@ class CallSignature:
         self.step = step
         self.positions = next((name for name in names if name in POSITIONS), None)
         self.gathers = specs[0].source == specs[0].cache
+        """Whether the call rotates slots of a cache in place, as `shift` and `convert` do with `slots`."""
         self.allocated = tuple(s for s in specs if s.target is not None and s.target not in names)
         """The arrays whose targets a framework allocates and returns."""
         self.allocate_like = tuple(names.index(spec.source) for spec in self.allocated)
+        """For each new array, the index of the operand whose shape and dtype it has."""
         written = {name for spec in specs for name in (spec.target, spec.cache)}
         self.written = tuple(index for index, name in enumerate(names) if name in written)
+        """The indices of the operands that the call writes to."""
         self.linear = not any(spec.norm or spec.token_scaled or spec.cache for spec in specs)
         """Whether the backward pass is the same signature with the adjoint plan."""
         self.serialized = json.dumps([layout, names, specs, step])

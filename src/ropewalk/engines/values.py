@@ -1,4 +1,4 @@
-"""Checks on the values of index arrays, for where reading them stalls nothing."""
+"""Checks on the values of index arrays, used only on the host: reading them from a GPU would synchronise it."""
 
 import math
 from typing import Any

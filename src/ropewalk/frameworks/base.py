@@ -39,7 +39,7 @@ def _unit(namespace: generic.Namespace, pairs: int, dtype: str) -> Any:
 
 
 class Framework:
-    """One array library's way of running a signature."""
+    """How calls run on one array library: which operands it accepts, and which engine computes them."""
 
     name: str
     """For error messages."""
@@ -53,7 +53,9 @@ class Framework:
         """The namespace for the generic engine on these arrays."""
         raise NotImplementedError
 
-    def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
+    def rotate(
+        self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
+    ) -> tuple[Any, ...]:
         """Check the call, carry it out, and return the new arrays."""
         raise NotImplementedError
 
@@ -61,27 +63,27 @@ class Framework:
         """The plan as arrays."""
         return generic.PlanArrays.of(namespace, plan)
 
-    def gather(self, plan: Plan, signature: CallSignature, operands: Sequence[Any]) -> tuple[Any, ...]:
+    def check_operands(self, plan: Plan, signature: CallSignature, operands: Sequence[Any]) -> tuple[Any, ...]:
         """The operands with host values as checked NumPy arrays. Arrays of any other framework are refused."""
-        gathered = []
+        checked = []
         for name, value in zip(signature.names, operands, strict=True):
             if not isinstance(value, self.array_type):
                 if name not in PER_TOKEN or not isinstance(value, HOST_TYPES):
-                    raise self.foreign(name, value)
+                    raise self.wrong_type_error(name, value)
                 value = host_array(name, value)
                 if name in POSITIONS and value.dtype.kind == "f":
                     check_finite(name, value)
                 if name == "which" and value.dtype.kind in "iu":
                     check_which(value, plan.geometry.ropes)
-            gathered.append(value)
-        return tuple(gathered)
+            checked.append(value)
+        return tuple(checked)
 
     def check_array(self, name: str, array: Any) -> None:
         """Raise unless this is a dense array of the framework."""
         if not isinstance(array, self.array_type):
-            raise self.foreign(name, array)
+            raise self.wrong_type_error(name, array)
 
-    def foreign(self, name: str, value: Any) -> ArrayTypeError:
+    def wrong_type_error(self, name: str, value: Any) -> ArrayTypeError:
         """The error for an operand that is not an array of this framework."""
         found = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         remedy = ": use one framework in a call" if hasattr(value, "__dlpack__") else ""
@@ -102,29 +104,35 @@ class Framework:
             shape = (1, *shape)
         if wanted == "float64" and not self.namespace(positions).float64:
             raise ArrayTypeError(f"float64 tables are not available in {self.name} here: use float32")
-        return self.evaluate(kind, plan, positions, shape, wanted)
+        return self.compute_table(kind, plan, positions, shape, wanted)
 
-    def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
+    def compute_table(
+        self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str
+    ) -> tuple[Any, ...]:
         """A checked `table`, with the positions to be read in `shape`, which is `[axes or 1, ...]`."""
         namespace = self.namespace(positions)
         return generic.table(namespace, kind, shape, dtype, self.plan_arrays(namespace, plan), positions)
 
-    def rotate_unit(self, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
-        """`cos_sin` on the kernels: they are what the pair (1, 0) turns into."""
+    def cos_sin_by_kernel(self, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
+        """`cos_sin` on the rotation kernels: the pair (1, 0) rotates into (cos, sin)."""
         namespace, pairs, tokens = self.namespace(positions), plan.geometry.pairs, math.prod(shape[1:])
         units = namespace.xp.broadcast_to(_unit(namespace, pairs, dtype), (tokens, 2 * pairs))
         operands = units, positions.reshape((shape[0], tokens) if shape[0] > 1 else (tokens,))
         signature = plain_signature("td", 1, False, False, 0, ("positions",))
-        (both,) = self.run(derive("table", plan), signature, operands, Scalars())
+        (both,) = self.rotate(derive("table", plan), signature, operands, Scalars())
         return tuple(namespace.xp.stack([both[:, :pairs], both[:, pairs:]]).reshape(2, *shape[1:], pairs))
 
-    def turn(self, arrays: Sequence[Any], angles: Any, layout: str, start: int, interleaved: bool) -> tuple[Any, ...]:
+    def rotate_by_angles(
+        self, arrays: Sequence[Any], angles: Any, layout: str, start: int, interleaved: bool
+    ) -> tuple[Any, ...]:
         """Rotate by the caller's angles, in ordinary operations that the framework differentiates."""
         named = {f"arrays[{index}]": array for index, array in enumerate(arrays)}
         for name, array in {**named, "angles": angles}.items():
             self.check_array(name, array)
         angles = angles.reshape(check_angles(named, angles, layout, start))
-        return generic.turn_by(self.namespace(*arrays, angles), arrays, angles, layout.index("h"), start, interleaved)
+        return generic.rotate_by_angles(
+            self.namespace(*arrays, angles), arrays, angles, layout.index("h"), start, interleaved
+        )
 
     def query_scale(self, positions: Any, beta: float | str, original_length: int) -> Any:
         """1 + beta ln(1 + floor(p / original_length)), or the log-n scale. Both are 1 before position 0."""

@@ -1,4 +1,4 @@
-"""The fused serving call as a signature."""
+"""`attention_inputs`: from its arguments to a `CallSignature` and operands."""
 
 from functools import lru_cache
 from numbers import Real
@@ -9,7 +9,7 @@ from ropewalk.engines.plan import Plan
 from ropewalk.engines.shapes import FLOAT8_LIMITS, dtype_name
 from ropewalk.engines.signature import ArraySpec, CallSignature, Scalars, signature_of
 from ropewalk.errors import RopeError, each, finite, non_negative, positive
-from ropewalk.frameworks.dispatch import deferred, in_dynamo, locate, outputs
+from ropewalk.frameworks.dispatch import as_graph_node, in_dynamo, outputs, position_operands
 
 
 def serving_call(
@@ -18,7 +18,7 @@ def serving_call(
 ) -> Any:  # fmt: skip
     """`attention_inputs`, for a plan."""
     if in_dynamo():
-        return deferred(
+        return as_graph_node(
             "fused.serving_call", plan, q, k, v, layout, positions, offset, which, q_norm, k_norm, eps, norm_offset,
             q_scale, cache, slots, cache_scales, out,
         )  # fmt: skip
@@ -30,7 +30,7 @@ def serving_call(
     if out is not None:
         q_out, k_out, v_out = (*out, None) if isinstance(out, tuple | list) and len(out) == 2 else outputs(out, 3)
     if v is not None and not isinstance(v, framework.array_type):
-        raise framework.foreign("v", v)
+        raise framework.wrong_type_error("v", v)
     # Without a cache or an out of its own, v has no work to do.
     moved = None if values is None and (v_out is None or v_out is v) else v
     if (v is None and v_out is not None) or (cache is not None and (v is None) != (values is None)):
@@ -40,7 +40,7 @@ def serving_call(
         q_gain, q_scale = finite("q_scale", q_scale), None
     if cache_scales is not None:
         gains = _cache_gains(cache_scales, keys, values)
-    names, extras, step, where = locate(positions, offset)
+    names, extras, step, where = position_operands(positions, offset)
     optional = {
         "v": moved, "out[0]": q_out, "out[1]": k_out, "out[2]": None if moved is None else v_out,
         "q_norm": q_norm, "k_norm": k_norm, "q_scale": q_scale, "which": which,
@@ -51,7 +51,7 @@ def serving_call(
     scaled = () if q_gain is None and cache_scales is None else (1.0 if q_gain is None else q_gain, *gains)
     numbers = where.offset, non_negative("eps", eps), finite("norm_offset", norm_offset), scaled[: len(signature.specs)]
     scalars = tuple.__new__(Scalars, numbers)  # a third of the constructor's time
-    allocated = framework.run(plan, signature, (q, k, *extras, *given.values()), scalars)
+    allocated = framework.rotate(plan, signature, (q, k, *extras, *given.values()), scalars)
     if q_out is None:
         q_out = allocated[0]
     if cache is not None:

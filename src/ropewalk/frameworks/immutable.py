@@ -15,7 +15,7 @@ from ropewalk.errors import ArrayTypeError
 from ropewalk.frameworks.base import Framework
 
 
-class Immutable(Framework):
+class ImmutableFramework(Framework):
     """Frequencies, offsets and gains are arguments of the compiled function, so new ones compile nothing."""
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,16 +34,18 @@ class Immutable(Framework):
         )
         self._table = lru_cache(maxsize=256)(lambda *fixed: self.compile(lambda *rest: generic.table(*fixed, *rest)))
 
-    def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
+    def rotate(
+        self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
+    ) -> tuple[Any, ...]:
         if signature.written:
             what = "a cache" if any(spec.cache for spec in signature.specs) else "out="
             raise ArrayTypeError(f"{what} needs NumPy or PyTorch: {self.name} arrays are immutable, so use the result")
-        operands = self.gather(plan, signature, operands)
+        operands = self.check_operands(plan, signature, operands)
         namespace = self.namespace(*operands)
         metas = [ArrayMeta(x.shape, (), dtype_name(x.dtype), 0) for x in operands]
         function, shapes = self._prepared(namespace, plan.geometry, signature, *metas)
         arrays = [
-            self._adopt(namespace, name, value) if isinstance(value, np.ndarray) else value
+            self._from_host(namespace, name, value) if isinstance(value, np.ndarray) else value
             for name, value in zip(signature.names, operands, strict=True)
         ]
         offset, placement = None, self.placement(operands)
@@ -56,20 +58,22 @@ class Immutable(Framework):
         factors = [self._scalar(value, real, placement) for value in reals]
         return tuple(function(self._uploaded(namespace, plan, placement), arrays, offset, factors))
 
-    def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
+    def compute_table(
+        self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str
+    ) -> tuple[Any, ...]:
         namespace = self.namespace(positions)
         tables = self._uploaded(namespace, plan, self.placement([positions]))
         return tuple(self._table(namespace, kind, shape, dtype)(tables, positions))
 
     def placement(self, operands: Sequence[Any]) -> Hashable:
-        """Where a call's constants must lie, for `upload`."""
+        """The device or sharding that a call's constants need, for `upload`."""
         return None
 
     def upload(self, constant: Any, placement: Any) -> Any:
-        """A table or a NumPy scalar as an argument of a compiled function. It is kept for later calls."""
+        """A table or a NumPy scalar as an argument of a compiled function. It is cached for later calls."""
         raise NotImplementedError
 
-    def special_case(
+    def specialised_function(
         self,
         namespace: generic.Namespace,
         geometry: Geometry,
@@ -94,14 +98,14 @@ class Immutable(Framework):
             )
             return [namespace.cast(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
-        return self.special_case(namespace, geometry, signature, shapes, metas) or self.compile(rope), shapes
+        return self.specialised_function(namespace, geometry, signature, shapes, metas) or self.compile(rope), shapes
 
-    def _adopt(self, namespace: generic.Namespace, name: str, values: np.ndarray) -> Any:
+    def _from_host(self, namespace: generic.Namespace, name: str, values: np.ndarray) -> Any:
         """A host array as the framework's, with nothing wrapped or rounded away."""
         if values.dtype.kind == "f" and (namespace.float64 or name not in POSITIONS):
             return namespace.constant(values.astype(np.float64 if namespace.float64 else np.float32))
         whole = values.round()
-        adopted = namespace.constant(namespace.fitted(name, whole))
+        converted = namespace.constant(namespace.widest_integers(name, whole))
         if values.dtype.kind == "f":
-            return adopted, namespace.constant((values - whole).astype(np.float32))
-        return adopted
+            return converted, namespace.constant((values - whole).astype(np.float32))
+        return converted

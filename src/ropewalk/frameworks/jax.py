@@ -10,11 +10,11 @@ import numpy as np
 
 from ropewalk.engines import generic
 from ropewalk.engines.plan import Plan
-from ropewalk.frameworks.immutable import Immutable
+from ropewalk.frameworks.immutable import ImmutableFramework
 
 
 class _Namespace(generic.Namespace):
-    def pick(self, rows: Any, which: Any) -> Any:
+    def take(self, rows: Any, which: Any) -> Any:
         sharding = jax.typeof(which).sharding
         if not any(sharding.spec):
             return rows[which]
@@ -36,7 +36,7 @@ def _tables(x64: bool, plan: Plan) -> generic.PlanArrays:
     return generic.PlanArrays.of(generic.Namespace(np, int64=x64, float64=x64), plan)
 
 
-class _Jax(Immutable):
+class _Jax(ImmutableFramework):
     name = "JAX"
     module = "jax"
     has_views = False

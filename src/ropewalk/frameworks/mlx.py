@@ -12,7 +12,7 @@ from ropewalk.engines import generic
 from ropewalk.engines.plan import Geometry, Plan
 from ropewalk.engines.shapes import INTEGERS, Shapes
 from ropewalk.engines.signature import CallSignature
-from ropewalk.frameworks.immutable import Immutable
+from ropewalk.frameworks.immutable import ImmutableFramework
 
 
 class _Namespace(generic.Namespace):
@@ -27,7 +27,7 @@ _tables = lru_cache(maxsize=256)(generic.PlanArrays.of)
 _SINE_SIGNS = mx.array([-1.0, 1.0])
 
 
-def _turn_token(
+def _rotate_one_token(
     geometry: Geometry, rows: tuple[int, ...], x: Any, position: Any, turns: Any, amplitude: Any, signs: Any, *gain: Any
 ) -> Any:
     """Rotate one token a row, in operations that MLX fuses into one kernel. `rows` is the positions' shape against `x`.
@@ -65,7 +65,7 @@ def _turn_token(
     return turned.reshape(x.shape)
 
 
-class _Mlx(Immutable):
+class _Mlx(ImmutableFramework):
     name = "MLX"
     module = "mlx"
     array_type = mx.array
@@ -81,7 +81,7 @@ class _Mlx(Immutable):
             return constant
         return mx.array(constant.item(), dtype=getattr(mx, constant.dtype.name))
 
-    def special_case(
+    def specialised_function(
         self,
         namespace: generic.Namespace,
         geometry: Geometry,
@@ -104,7 +104,7 @@ class _Mlx(Immutable):
             return None
         rows = tuple(batch if axis == "b" else 1 for axis in signature.layout)
         turn, at = (
-            mx.compile(partial(_turn_token, geometry, rows)),
+            mx.compile(partial(_rotate_one_token, geometry, rows)),
             signature.positions and signature.names.index(signature.positions),
         )
 

@@ -33,7 +33,7 @@ def _struct_pointers(arrays: tuple[np.ndarray, ...]) -> tuple[int, ...]:
 
 
 def _pointer_reader() -> Pointers:
-    """The quick way, if it is right here."""
+    """`_struct_pointers` if it agrees with the public route on this Python and NumPy, and otherwise that route."""
     base = np.zeros((3, 4))
     samples = base, base[1:, ::-1], base.T[2]
     usable = sys.implementation.name == "cpython" and _struct_pointers(samples) == _public_pointers(samples)
@@ -60,11 +60,13 @@ class _Numpy(Framework):
     def namespace(self, *arrays: Any) -> generic.Namespace:
         return self._namespace
 
-    def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
+    def rotate(
+        self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
+    ) -> tuple[Any, ...]:
         parts: list[Any] = [signature, plan.geometry]
         for array in operands:
             if type(array) is not np.ndarray:
-                return self._run_converted(plan, signature, operands, scalars)
+                return self._rotate_converted(plan, signature, operands, scalars)
             parts += array.shape, array.strides, array.dtype
         for index in signature.written:
             if not operands[index].flags.writeable:
@@ -75,22 +77,26 @@ class _Numpy(Framework):
         launch = launches.cache.get(key)
         if launch is None:
             metas = [ArrayMeta(x.shape, x.strides, dtype_name(x.dtype), x.itemsize) for x in arrays]
-            launch = launches.keep(key, prepare(Job(plan.geometry, signature, metas), openmp=False))
+            launch = launches.add(key, prepare(Job(plan.geometry, signature, metas), openmp=False))
         launch(plan, arrays, _pointers(arrays), scalars)
         return allocated
 
-    def _run_converted(
+    def _rotate_converted(
         self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
     ) -> tuple[Any, ...]:
         if any(isinstance(array, np.ma.MaskedArray) for array in operands):
             raise ArrayTypeError("a masked array cannot be rotated, as channels mix: use its filled() values")
-        return self.run(plan, signature, tuple(map(np.asarray, self.gather(plan, signature, operands))), scalars)
+        return self.rotate(
+            plan, signature, tuple(map(np.asarray, self.check_operands(plan, signature, operands))), scalars
+        )
 
-    def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
+    def compute_table(
+        self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str
+    ) -> tuple[Any, ...]:
         if kind == "cos_sin":
-            return self.rotate_unit(plan, positions, shape, dtype)
+            return self.cos_sin_by_kernel(plan, positions, shape, dtype)
         check_finite("positions", positions)
-        return super().evaluate(kind, plan, positions, shape, dtype)
+        return super().compute_table(kind, plan, positions, shape, dtype)
 
 
 FRAMEWORK = _Numpy()

@@ -12,7 +12,7 @@ from numba import types
 from ropewalk.engines.cpu.driver import drive
 from ropewalk.engines.cpu.intrinsics import emit
 from ropewalk.engines.cpu.private import compile_function
-from ropewalk.engines.cpu.records import DecodeVariant, Variant
+from ropewalk.engines.cpu.records import DecodeVariant, RowVariant
 
 _HERE = Path(__file__).parent
 _FILES = [*sorted(_HERE.glob("*.py")), *(_HERE.parent / f"{name}.py" for name in ("decoding", "phase", "shapes"))]
@@ -24,7 +24,7 @@ _loaded: list[Any] = []
 
 def _compile(function: Callable[..., None], name: str, *parameters: Any) -> int:
     """The address of `function` as machine code."""
-    # A name each gives each its own cache files, which processes that compile at the same time cannot mix up.
+    # Numba names cache files after the function. Distinct names keep concurrent processes from mixing up variants.
     function.__qualname__ = f"{name}_{_SOURCES}"
     compiled = compile_function(function, parameters)
     _loaded.append(compiled)
@@ -49,8 +49,8 @@ def fill_kernel(dtype: str, pairing: str, float_positions: bool) -> int:
 
 
 @cache
-def rows_kernel(variant: Variant) -> int:
-    """The address of `rows.turn_heads` for this variant."""
+def rows_kernel(variant: RowVariant) -> int:
+    """The address of `rows.rotate_heads` for this variant."""
     recipe = json.dumps(["rows", variant, _SOURCES])
 
     def rows(

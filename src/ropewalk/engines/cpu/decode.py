@@ -1,4 +1,4 @@
-"""The vector code of decoding: one query against a cache, each key read once and turned in registers.
+"""The vector code of decoding: one query against a cache, each key read once and rotated in registers.
 
 The phase is linear in position. So the angle of a tile's first key goes on the query, and what is left for the keys
 is one small table that serves every tile.
@@ -17,15 +17,15 @@ from ropewalk.engines.cpu.rows import Blocks, any_order, fill_table
 from ropewalk.engines.decoding import HIDDEN, RANGE
 
 TILE = 32
-"""Keys. Their table, their values and their logits stay in the first-level cache."""
+"""Keys in a tile. Their table, their values and their logits stay in the first-level cache."""
 
 
-def _cuts(start: int, stop: int, block: int) -> list[tuple[int, int]]:
+def _static_blocks(start: int, stop: int, block: int) -> list[tuple[int, int]]:
     """`lanes.in_blocks` for known bounds, as (first, size)."""
     if start >= stop:
         return []
     size = min(block, 1 << (stop - start).bit_length() - 1)
-    return [(start, size), *_cuts(start + size, stop, block)]
+    return [(start, size), *_static_blocks(start + size, stop, block)]
 
 
 def _exp(x: Lanes) -> Lanes:
@@ -65,9 +65,9 @@ class _Kernel:
         self.pairing = "interleaved" if variant.interleaved else "half"
         self.blocks = Blocks(target, variant.dtype, self.pairing)
         self.width = max(target.vector_bits // 32, 8)
-        self.heads = range(variant.together)
+        self.heads = range(variant.heads_per_pass)
         self.itemsize = STORAGE[variant.dtype].width // 8
-        self.value_cuts = _cuts(0, variant.value_dim, 2 * self.width)
+        self.value_blocks = _static_blocks(0, variant.value_dim, 2 * self.width)
         self.zero = Lanes(call.builder, F32(0.0))
         self.result_bytes = 4 * (variant.value_dim + 1)
 
@@ -76,8 +76,11 @@ class _Kernel:
 
         self.table, self.base, self.where = stack(TILE * 2 * variant.pairs), stack(2 * variant.pairs), stack(4)
         self.query_floats = variant.head_dim + 16 * self.width  # short vectors are filled up with zeros
-        self.queries = stack(variant.together * self.query_floats)
-        self.products, self.weights = stack(variant.together * TILE * self.width), stack(variant.together * TILE)
+        self.queries = stack(variant.heads_per_pass * self.query_floats)
+        self.products, self.weights = (
+            stack(variant.heads_per_pass * TILE * self.width),
+            stack(variant.heads_per_pass * TILE),
+        )
 
     def field(self, name: str) -> Lanes:
         return _field(self.call, DECODE, name)
@@ -89,15 +92,17 @@ class _Kernel:
         return Channels(self.target, self.variant.dtype, address, None)
 
     def turned(self, address: Lanes, angles: Lanes) -> list[Lanes]:
-        """The head at `address`, turned by one row of a table, in vectors of the machine's width."""
+        """The head at `address`, rotated by one row of a table, in vectors of the machine's width."""
         variant, reader, number = self.variant, self.channels(address), address.like
         start, pairs, pieces = variant.start, variant.pairs, list[Lanes]()
-        for first, size in _cuts(0, pairs, self.blocks.size):
+        for first, size in _static_blocks(0, pairs, self.blocks.size):
             pieces += self.blocks.turn(
                 lambda channel, order: reader.load(channel, order, F32), angles, number(start), number(pairs),
                 number(first), size,
             )  # fmt: skip
-        for first, size in _cuts(0, start, 2 * self.width) + _cuts(start + 2 * pairs, variant.head_dim, 2 * self.width):
+        for first, size in _static_blocks(0, start, 2 * self.width) + _static_blocks(
+            start + 2 * pairs, variant.head_dim, 2 * self.width
+        ):
             pieces.append(reader.load(number(first), any_order(variant.dtype, size), F32))
         return [
             piece.pick([min(first + lane, piece.count) for lane in range(self.width)], piece.like(0.0))
@@ -133,7 +138,7 @@ class _Kernel:
     def attend_part(self, part: Lanes) -> None:
         """One split of every range, for heads that share a key head."""
         splits, heads = self.field("splits"), self.field("heads")
-        head = part / splits * self.variant.together
+        head = part / splits * self.variant.heads_per_pass
         split, row = part - part / splits * splits, head / heads
         first, position, ranges = self.locate(row)
         queries = [self.head_at("q", row, head - row * heads + index) for index in self.heads]
@@ -179,7 +184,7 @@ class _Kernel:
         repeat(self.field("ranges"), attend_range)
 
     def each_value(self, body: Callable[[int, int], None]) -> None:
-        for first, size in self.value_cuts:
+        for first, size in self.value_blocks:
             body(4 * first, size)
 
     def multiply(self, queries: Sequence[Lanes], keys: Lanes, values: Lanes, size: Lanes) -> None:
@@ -228,11 +233,11 @@ class _Kernel:
         """Add a tile's weighted values, as many channels at a time as the registers hold for all heads."""
         registers = 20 if self.target.vector_bits == 512 else 10
         count, step = max(registers // (2 * len(results)), 1), self.field("v_token")
-        for index in range(0, len(self.value_cuts), count):
+        for index in range(0, len(self.value_blocks), count):
             sums = {
                 (head, first, lanes): Variable((result + 4 * first).load(F32, lanes) * kept[head])
                 for head, result in enumerate(results)
-                for first, lanes in self.value_cuts[index : index + count]
+                for first, lanes in self.value_blocks[index : index + count]
             }
 
             def one(key: Lanes, sums: dict[tuple[int, int, int], Variable] = sums) -> None:
@@ -277,7 +282,7 @@ class _Kernel:
             lead = (result + 4 * self.variant.value_dim).load(F32) - (self.field("sinks") + own * 4).load(F32)
             share.set(_tanh(lead * 0.5) * 0.5 + 0.5)
         writer = self.channels(self.head_at("out", row, own))
-        for first, size in self.value_cuts:
+        for first, size in self.value_blocks:
             values = (result + 4 * first).load(F32, size) * share.get()
             values = values.equals(values).choose(values, math.nan)  # a NaN's payload could carry when it is rounded
             writer.store(head.like(first), any_order(self.variant.dtype, size), values)
@@ -292,11 +297,11 @@ def attend(target: Target, variant: DecodeVariant, call: Lanes) -> None:
     """Take parts of the DECODE at `call` until none is left. The thread that finishes the last one merges them."""
     kernel = _Kernel(target, variant, call)
     heads = kernel.field("rows") * kernel.field("heads")
-    parts = heads / variant.together * kernel.field("splits")
+    parts = heads / variant.heads_per_pass * kernel.field("splits")
 
-    def run(part: Lanes) -> None:
+    def process(part: Lanes) -> None:
         kernel.attend_part(part)
         with call.builder.if_then((call + offset_of(DECODE, "finished")).increment().equals(parts - 1).value):
             repeat(heads, kernel.merge)
 
-    take_parts(call + offset_of(DECODE, "ticket"), parts, run)
+    take_parts(call + offset_of(DECODE, "ticket"), parts, process)

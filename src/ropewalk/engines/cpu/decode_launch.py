@@ -17,7 +17,7 @@ from ropewalk.engines.cpu.records import DECODE, DecodeVariant
 from ropewalk.engines.decoding import Schedule
 from ropewalk.engines.plan import Geometry
 
-MAX_TOGETHER = 8
+MAX_HEADS_PER_PASS = 8
 """Query heads for one pass over a key head. The sums of more would not fit in the registers."""
 
 _pack = struct.Struct(f"16x{DECODE.itemsize // 8 - 4}q2d").pack
@@ -38,12 +38,12 @@ def _kernel(
 ) -> tuple[int, Callable[..., None], int]:
     from ropewalk.engines.cpu import compiler  # imports Numba
 
-    together = max(size for size in range(1, MAX_TOGETHER + 1) if group % size == 0)
+    heads_per_pass = max(size for size in range(1, MAX_HEADS_PER_PASS + 1) if group % size == 0)
     head_dim, start, pairs, interleaved = geometry[:4]
     address = compiler.decode_kernel(
-        DecodeVariant(dtype, head_dim, value_dim, start, pairs, interleaved, together, capped)
+        DecodeVariant(dtype, head_dim, value_dim, start, pairs, interleaved, heads_per_pass, capped)
     )
-    return address, ctypes.CFUNCTYPE(None)(address), together
+    return address, ctypes.CFUNCTYPE(None)(address), heads_per_pass
 
 
 @lru_cache(maxsize=256)
@@ -59,12 +59,12 @@ def decode(
     """Attend with one query a row to the columns in its span. `buffers` are q, k, v and the output."""
     q, k, v, out = buffers
     (rows, heads), group, value_dim = q.shape[:2], q.shape[1] // k.shape[1], v.shape[3]
-    address, function, together = _kernel(dtype, schedule.geometry, value_dim, group, cap is not None)
-    team, limit = openmp and threads.openmp_entry(), threads.limit()
+    address, function, heads_per_pass = _kernel(dtype, schedule.geometry, value_dim, group, cap is not None)
+    team, limit = openmp and threads.openmp_entry(), threads.max_threads()
     size = sum(stop - start for start, stop in spans) * k.shape[1] * (k.shape[3] + value_dim) * k.strides[3]
     workers = min(limit, size // (OPENMP_BYTES if team else POOL_BYTES)) or 1
     # Each thread gets as many parts as the next.
-    splits = workers // math.gcd(rows * heads // together, workers)
+    splits = workers // math.gcd(rows * heads // heads_per_pass, workers)
     # One allocation holds the spans, then room for the splits' results.
     scratch = (ctypes.c_int64 * (2 * rows + rows * heads * schedule.ranges.shape[1] * splits * (value_dim + 2) // 2))()
     scratch[: 2 * rows] = list(chain.from_iterable(spans))
@@ -77,4 +77,4 @@ def decode(
     if team and workers > 1:
         team(address, call, limit, 0)
     else:
-        threads.share(function, call, workers, (buffers, scratch, schedule, sinks))
+        threads.run_parallel(function, call, workers, (buffers, scratch, schedule, sinks))

@@ -22,7 +22,10 @@ _JOB, _TOKENS, _PASS = JOB.itemsize, TOKENS.itemsize, PASS.itemsize
 
 
 def drive(address: int) -> None:
-    """Take parts of the call at `address` until none is left. A tile of tokens shares one table on the stack."""
+    """Draw parts of the call at `address` from a shared counter until none is left.
+
+    A part is a range of tokens. The cos and sin of each tile of them go in one table on the stack, for all arrays.
+    """
     call = call_at(address)
     job = job_at(call.job)
     positions = tokens_at(call.job + _JOB)

@@ -83,7 +83,7 @@ def emit(_: Any, recipe: Any, arguments: Any) -> _Typed:
         elif name == "decode":
             decode.attend(formats.Target.of(context), records.DecodeVariant(*options), *scalars)
         else:
-            rows.turn_heads(formats.Target.of(context), records.Variant(*options), *scalars)
+            rows.rotate_heads(formats.Target.of(context), records.RowVariant(*options), *scalars)
         return context.get_dummy_value()
 
     return types.void(recipe, arguments), codegen

@@ -34,7 +34,7 @@ def _comparison(symbol: str) -> Callable[["Lanes", Any], "Lanes"]:
 
 
 class Lanes:
-    """A vector or a scalar in a function under construction. Scalars and scalars broadcast; integers are signed."""
+    """A vector or a scalar in a function under construction. Numbers and scalars broadcast; integers are signed."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder = builder

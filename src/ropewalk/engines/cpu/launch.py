@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ropewalk.engines.cpu import threads
-from ropewalk.engines.cpu.records import CALL, JOB, NUMBER_KINDS, PASS, Variant, offset_of
+from ropewalk.engines.cpu.records import CALL, JOB, NUMBER_KINDS, PASS, RowVariant, offset_of
 from ropewalk.engines.job import Job, Launch
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.signature import ArraySpec, Scalars
@@ -21,19 +21,19 @@ TABLE_BYTES = 16384
 
 OPENMP_BYTES = 96 << 10
 POOL_BYTES = 1 << 20
-"""The least input that is worth another thread: one that is spinning, and one that must be woken."""
+"""The input bytes for each thread that make it worth using: OpenMP's are spinning, while the pool's must be woken."""
 
 STREAMING_BYTES = 24 << 20
 """From here on the input and output together exceed a typical last-level cache."""
 
 NEW_STREAMING_BYTES = 16 << 20
 MAPPED_BYTES = 32 << 20
-"""Between these a new output is streamed too. `malloc` then takes turns among blocks that it has had before, which have
-left the cache. From the second on it maps new pages, which the system has just zeroed into the cache."""
+"""A new output between these sizes is streamed too, as `malloc` reuses freed blocks that have left the CPU's cache. A
+larger one gets fresh pages, which are in that cache because the system has just zeroed them."""
 
 PREFETCH_BYTES = 4 << 20
 PREFETCH_HEADS = 12
-"""From this much input on, which no core's own caches hold, memory is asked for this many heads before it is used."""
+"""An input of this size does not fit in a core's own caches, so it is prefetched this many heads ahead."""
 
 _FIRST_POINTER = CALL.itemsize // 8
 _FAILED = offset_of(CALL, "failed")
@@ -64,12 +64,12 @@ def prepare(job: Job, openmp: bool) -> Launch:
         if check_values:
             check_values(arrays)
         offset, eps, norm_offset, gains = scalars
-        # The kernels count and report in this fresh bytes object, which nothing else sees.
+        # The kernels write their work counter and error flag into this bytes object, which nothing else can see.
         if small:
             call = pack(*(1, address, plan.address, offset, eps, norm_offset) + pointers + gains)  # noqa: RUF005
             drive(call)
         else:
-            team, limit = openmp and threads.openmp_entry(), threads.limit()
+            team, limit = openmp and threads.openmp_entry(), threads.max_threads()
             parts = min(limit, size // (OPENMP_BYTES if team else POOL_BYTES), tokens) or 1
             chosen = (streamed and streamed.records_for(pointers)) or records
             call = pack(parts, chosen.buffer_info()[0], plan.address, offset, eps, norm_offset, *pointers, *gains)
@@ -77,7 +77,7 @@ def prepare(job: Job, openmp: bool) -> Launch:
                 # A team of another size than PyTorch's would make OpenMP stop and start threads.
                 team(drive_address, call, limit, 0)
             else:
-                threads.share(drive, call, parts, (arrays, plan, chosen))
+                threads.run_parallel(drive, call, parts, (arrays, plan, chosen))
         if call[_FAILED]:
             check_which(arrays[job.names.index("which")], job.geometry.ropes)
 
@@ -120,7 +120,9 @@ class _Streamed:
         geometry, specs = job.geometry, job.signature.specs
         targets = [(spec.source, name) for spec in specs for name in (spec.target, spec.cache) if name is not None]
         self.pairs = [(job.names.index(source), job.names.index(target)) for source, target in targets]
-        self.possible = all(job.meta[str(spec.target)].size < MAPPED_BYTES for spec in job.signature.allocated) and all(
+        self.possible = all(
+            job.meta[str(spec.target)].nbytes < MAPPED_BYTES for spec in job.signature.allocated
+        ) and all(
             size % 64 == 0
             for _, name in targets
             for *outer, channel in [job.strides(name)]
@@ -179,7 +181,7 @@ def _describe_pass(job: Job, index: int, spec: ArraySpec, target: str, streaming
     names = [name for name in (spec.source, target, spec.norm) if name is not None]
     strided = any(meta[name].strides[-1] != meta[name].itemsize for name in names)
     norm = None if spec.norm is None else meta[spec.norm]
-    variant = Variant(
+    variant = RowVariant(
         dtype, meta[target].dtype, norm and norm.dtype, pairing, has_gain or spec.token_scaled, strided, streaming
     )
     # Follow memory: where a head's tokens lie together, as in "bhsd", the inner loop runs over tokens.

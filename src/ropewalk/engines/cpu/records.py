@@ -1,4 +1,4 @@
-"""What Python and the compiled code tell each other. Every field is 8 bytes, and strides are in bytes.
+"""The structs that Python passes to the compiled code. Every field is 8 bytes, and strides are in bytes.
 
 An array or a gain is given as the index of the word of the call that holds it, or as 0 if there is none.
 """
@@ -36,7 +36,7 @@ PASS = _record(
     "source source_batch source_seq source_head source_channel target target_batch target_seq target_head "
     "target_channel"
 )
-"""One array to one target. `page_size` is 0 unless the target is a cache. `ahead` is in heads, or 0."""
+"""One array to one target. `page_size` is 0 unless the target is a cache. `ahead` is how many heads to prefetch."""
 
 DECODE = _record(
     "ticket finished rows heads group splits spans blocks stops ranges table plan sinks partial "
@@ -55,12 +55,12 @@ class DecodeVariant(NamedTuple):
     start: int
     pairs: int
     interleaved: bool
-    together: int
+    heads_per_pass: int
     """How many query heads use each key as it is read."""
     capped: bool
 
 
-class Variant(NamedTuple):
+class RowVariant(NamedTuple):
     """What a row kernel is compiled for. Sizes and strides are run-time values, so few variants are ever needed."""
 
     source: str

@@ -1,12 +1,12 @@
-"""The vector code: one token's cos and sin, and the turn of a run of heads."""
+"""The vector code: one token's cos and sin, and the rotation of consecutive heads."""
 
 import math
 from collections.abc import Callable
 
 from ropewalk.engines.cpu.formats import STORAGE, Channels, Target, evens_then_odds
 from ropewalk.engines.cpu.lanes import F32, F64, I32, I64, Lanes, Variable, in_blocks, repeat
-from ropewalk.engines.cpu.records import CALL, PASS, Variant, offset_of
-from ropewalk.engines.phase import near_zero
+from ropewalk.engines.cpu.records import CALL, PASS, RowVariant, offset_of
+from ropewalk.engines.phase import small_angle_cos_sin
 
 
 class Blocks:
@@ -39,7 +39,7 @@ class Blocks:
         self, read: Callable[[Lanes, list[int]], Lanes], table: Lanes, start: Lanes, pairs: Lanes, first: Lanes,
         size: int,
     ) -> tuple[Lanes, Lanes]:  # fmt: skip
-        """The two members of `size` pairs from `first` on, turned. `read(channel, order)` loads channels of a head."""
+        """The two members of `size` pairs from `first` on, rotated. `read(channel, order)` loads channels of a head."""
         cos, sin = (address.load(self.real, size) for address in self.entries(table, first, size))
         order = self.channel_order(size)
         if self.interleaved:
@@ -79,7 +79,7 @@ def fill_table(
         phase = phase.pick(blocks.order(count))
         quarters = (phase + (1 << bits - 3)) >> bits - 2
         rest = (phase - (quarters << bits - 2)).to("sitofp", blocks.real)
-        cos, sin = near_zero(rest * (2 * math.pi / 2**bits), bits)
+        cos, sin = small_angle_cos_sin(rest * (2 * math.pi / 2**bits), bits)
         even = (quarters & 1).equals(0)
         signed = ((quarters >> 1 << bits - 1) ^ amplitude.to("bitcast", word)).to("bitcast", blocks.real)
         cos_at, sin_at = blocks.entries(table, first, count)
@@ -89,8 +89,8 @@ def fill_table(
     in_blocks(pairs, blocks.size, block)
 
 
-def turn_heads(
-    target: Target, variant: Variant,
+def rotate_heads(
+    target: Target, variant: RowVariant,
     call: Lanes, work: Lanes, source: Lanes, source_step: Lanes, out: Lanes, out_step: Lanes, table: Lanes,
     table_step: Lanes, count: Lanes, gain: Lanes,
 ) -> None:  # fmt: skip

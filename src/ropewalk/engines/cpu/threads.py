@@ -49,7 +49,7 @@ def openmp_entry() -> Any:
     return None if _forked or sys.platform != "linux" else _openmp()
 
 
-def limit() -> int:
+def max_threads() -> int:
     """PyTorch's thread count if it is loaded; else NUMBA_NUM_THREADS, OMP_NUM_THREADS or the usable cores."""
     if (torch := sys.modules.get("torch")) is not None:
         return int(torch.get_num_threads())
@@ -57,7 +57,7 @@ def limit() -> int:
     return int(setting) if setting.isdigit() else int(sys.modules["numba"].config.NUMBA_NUM_THREADS)
 
 
-def share(drive: Callable[[bytes], None], call: bytes, threads: int, owners: Any) -> None:
+def run_parallel(drive: Callable[[bytes], None], call: bytes, threads: int, owners: Any) -> None:
     """Run `drive(call)` here and on up to `threads - 1` pool threads. None writes once this has returned or raised.
 
     The call holds raw pointers, so each thread also keeps their `owners` alive.

@@ -31,7 +31,7 @@ def require_no_capture(device: torch.device) -> None:
 
 
 def keep_if_captured(device: torch.device, *tensors: torch.Tensor | None) -> None:
-    """Keep these alive for good, if a CUDA graph is being captured."""
+    """Never free these tensors if a CUDA graph is being captured."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         _captured.update(tensors)
 
@@ -66,7 +66,7 @@ def upload(text: str, device: torch.device, double: bool) -> torch.Tensor:
     return torch.from_numpy(words).to(device)
 
 
-def _in_three(value: float) -> list[float]:
+def _as_three_float32(value: float) -> list[float]:
     """Three float32 values that add up to a float64."""
     parts: list[float] = []
     for _ in range(3):
@@ -76,7 +76,7 @@ def _in_three(value: float) -> list[float]:
 
 def prepare(job: Job, device: torch.device) -> Launch:
     """The launch of a job. After its first call, Triton's compiled launcher is called directly."""
-    config, warps = _specify(job)
+    config, warps = _configure(job)
     tokens = job.shapes.batch * job.shapes.seq
     grid = (-(-tokens // config.tokens) * config.groups, 1, 1)
     if not grid[0]:
@@ -98,7 +98,7 @@ def prepare(job: Job, device: torch.device) -> Launch:
         keep_if_captured(device, words)
         reals = (scalars.eps, scalars.norm_offset, *scalars.gains)
         if config.double:
-            reals = tuple(part for value in reals for part in _in_three(value))
+            reals = tuple(part for value in reals for part in _as_three_float32(value))
         # Triton compiles for which pointers are 16-byte aligned, so only that usual case takes the short cut.
         aligned = math.gcd(16, *pointers) == 16
         if aligned and direct is not None:
@@ -133,7 +133,7 @@ def _tiling(job: Job, lanes: int) -> tuple[int, int, int]:
     return warps, max(warps * per_warp // lanes, 1), heads
 
 
-def _specify(job: Job) -> tuple[KernelConfig, int]:
+def _configure(job: Job) -> tuple[KernelConfig, int]:
     signature, geometry = job.signature, job.geometry
 
     def index(name: str | None) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ropewalk.engines.plan import Plan
 from ropewalk.engines.signature import CallSignature, Scalars, plain_signature
-from ropewalk.frameworks.torch.kernels import Run, has_memory
+from ropewalk.frameworks.torch.kernels import PreparedCall, has_memory
 
 
 def has_backward(signature: CallSignature, operands: tuple[Tensor, ...]) -> bool:
@@ -17,15 +17,17 @@ def has_backward(signature: CallSignature, operands: tuple[Tensor, ...]) -> bool
 
 
 class Rotation(torch.autograd.Function):
-    """A call whose engine, `run`, is already chosen. The framework chooses again for the gradients."""
+    """The autograd node of a prepared call. The backward pass is a new call, for which an engine is chosen again."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, Run, Plan, CallSignature, Scalars], *operands: Tensor) -> tuple[Tensor, ...]:
-        _, run, plan, signature, scalars = ctx.call = call
+    def forward(
+        ctx: Any, call: tuple[Any, PreparedCall, Plan, CallSignature, Scalars], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        _, execute, plan, signature, scalars = ctx.call = call
         count = len(signature.specs)
         ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in operands[count:]])
         ctx.set_materialize_grads(False)
-        results = run(plan, signature, operands, scalars)
+        results = execute(plan, signature, operands, scalars)
         if not all(needed := ctx.needs_input_grad[1 : count + 1]):
             ctx.mark_non_differentiable(*[x for x, wanted in zip(results, needed, strict=True) if not wanted])
         return results
@@ -47,9 +49,9 @@ class Rotation(torch.autograd.Function):
                     signature.names[len(grads) :],
                 )
                 scalars = scalars._replace(gains=tuple(g for i, g in enumerate(scalars.gains) if i in present))
-            hollow = any(type(grad) is Tensor and not has_memory(grad) for grad in present.values())
-            run = framework.run_generic if hollow else framework.run
+            without_memory = any(type(grad) is Tensor and not has_memory(grad) for grad in present.values())
+            execute = framework.rotate_generic if without_memory else framework.rotate
             results = dict(
-                zip(present, run(plan.adjoint, signature, (*present.values(), *extras), scalars), strict=True)
+                zip(present, execute(plan.adjoint, signature, (*present.values(), *extras), scalars), strict=True)
             )
         return None, *map(results.get, range(len(grads) + len(extras)))

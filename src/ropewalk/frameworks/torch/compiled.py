@@ -23,12 +23,12 @@ _library.define(f"write(Tensor(a!)[] written, Tensor[] others, {_ARGUMENTS}) -> 
 
 def _rotate(operands: Sequence[Tensor], plan: str, signature: str, offset: int, reals: list[float]) -> tuple[Any, ...]:
     rotation, call, tensors = deserialize(plan), CallSignature.deserialize(signature), tuple(operands)
-    for geometry, matches, _, run in kernels.recent.get(call, ()):  # noqa: B007
+    for geometry, matches, _, execute in kernels.recent.get(call, ()):  # noqa: B007
         if geometry == rotation.geometry and matches(*tensors):
             break
     else:
-        run = kernels.prepare(rotation.geometry, call, tensors)
-    return run(rotation, call, tensors, Scalars(offset, reals[0], reals[1], tuple(reals[2:])))
+        execute = kernels.prepare(rotation.geometry, call, tensors)
+    return execute(rotation, call, tensors, Scalars(offset, reals[0], reals[1], tuple(reals[2:])))
 
 
 def _write(
@@ -92,9 +92,8 @@ def prefers_kernels(signature: CallSignature, operands: tuple[Tensor, ...]) -> b
     # Inductor copies a written input that starts inside its storage, and in torch 2.11 copies the wrong part.
     if not all(statically_known_true(operands[index].storage_offset() == 0) for index in signature.written):
         return False
-    if (
-        signature.written or "which" in signature.names
-    ):  # only the kernels check for overlap and for indices out of range
+    # Only the kernels check for overlap and for indices out of range.
+    if signature.written or "which" in signature.names:
         return True
     # A symbolic size counts as large, as a guard on it would compile the caller's model twice.
     elements = operands[0].numel()
@@ -110,7 +109,7 @@ def _upload_now(plan: Plan, device: torch.device, double: bool) -> None:
     from ropewalk.engines.gpu.launch import upload
 
     for each in (plan, plan.adjoint):
-        private.isolated(upload, each.serialized, device, double)
+        private.on_new_thread(upload, each.serialized, device, double)
 
 
 def record(plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from ropewalk.engines.shapes import FLOAT8_LIMITS, Shapes, check_shapes, dtype_n
 from ropewalk.engines.signature import CallSignature, Scalars, plain_signature
 from ropewalk.engines.values import capacity
 from ropewalk.frameworks.torch.kernels import has_memory, meta_of
-from ropewalk.frameworks.torch.private import isolated
+from ropewalk.frameworks.torch.private import on_new_thread
 
 
 def _has_float64(device: torch.device) -> bool:
@@ -29,7 +29,7 @@ class TorchNamespace(generic.Namespace):
     """PyTorch on one device."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(torch, float64=device.type in ("cpu", "cuda", "meta") or isolated(_has_float64, device))
+        super().__init__(torch, float64=device.type in ("cpu", "cuda", "meta") or on_new_thread(_has_float64, device))
         self.device = device
 
     def cast(self, array: Any, dtype: str) -> Any:
@@ -76,8 +76,8 @@ def execute(
             if spec.cache is not None:
                 slots.write(spec.cache, tokens.flatten(0, 1) * (scalars.gains[index] if spec.scaled else 1))
             if spec.target is not None:
-                poisoned = torch.where(slots.stray.view(shapes.batch, shapes.seq, 1, 1), math.nan, tokens)
-                result = _in_layout(poisoned, signature.layout).reshape(result.shape)
+                with_nans = torch.where(slots.out_of_range.view(shapes.batch, shapes.seq, 1, 1), math.nan, tokens)
+                result = _in_layout(with_nans, signature.layout).reshape(result.shape)
         if spec.target in named:
             named[spec.target].copy_(result)
         elif spec.target is not None:
@@ -104,8 +104,8 @@ class _Slots:
         self.shapes = shapes
         self.named = named
         self.slots = named["slots"].reshape(-1).long()
-        self.stray = (self.slots < -1) | (self.slots >= capacity(signature, shapes))
-        self.kept = (self.slots >= 0) & ~self.stray
+        self.out_of_range = (self.slots < -1) | (self.slots >= capacity(signature, shapes))
+        self.kept = (self.slots >= 0) & ~self.out_of_range
         if "which" in named:
             which = named["which"].reshape(shapes.per_token["which"][1:]).expand(shapes.batch, shapes.seq).flatten()
             self.kept = self.kept & (which >= 0) & (which < ropes)
@@ -125,6 +125,6 @@ class _Slots:
             tokens = tokens.clamp(-limit, limit)
         # Dropping tokens would need a host read. So each repeats the write of a kept one, or if there is none, what
         # slot 0 already holds.
-        stand_ins = torch.where(self.kept, torch.arange(len(tokens), device=tokens.device), self.kept.int().argmax())
-        cache, index = self._locate(name, (self.slots * self.kept)[stand_ins])
-        cache[index] = torch.where(self.kept.any(), tokens[stand_ins], cache[index].to(tokens.dtype)).to(cache.dtype)
+        substitutes = torch.where(self.kept, torch.arange(len(tokens), device=tokens.device), self.kept.int().argmax())
+        cache, index = self._locate(name, (self.slots * self.kept)[substitutes])
+        cache[index] = torch.where(self.kept.any(), tokens[substitutes], cache[index].to(tokens.dtype)).to(cache.dtype)

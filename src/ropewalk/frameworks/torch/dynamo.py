@@ -37,7 +37,7 @@ def _call(name: str, plans: tuple[int, ...], arguments: list[Any]) -> Any:
     except (RopeError, TypeError) as error:
         if not private.compiling():
             raise
-        # This one makes the compiler fall back to eager mode, which raises the real error in its own type.
+        # This type makes the compiler fall back to eager mode, which raises the real error in its own type.
         raise NotImplementedError(str(error)) from error
 
 

@@ -1,4 +1,4 @@
-"""Choosing a path for each call."""
+"""Choosing an engine for each call on PyTorch tensors."""
 
 import warnings
 from collections.abc import Callable
@@ -19,11 +19,11 @@ from ropewalk.frameworks.torch import autograd, compiled, composite, kernels, pr
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _namespace = lru_cache(maxsize=None)(composite.TorchNamespace)
-_recorded: Callable[..., tuple[Tensor, ...]] = autograd.Rotation.apply
+_with_autograd: Callable[..., tuple[Tensor, ...]] = autograd.Rotation.apply
 
 
 @lru_cache(maxsize=256)
-def _kept_plan_arrays(namespace: generic.Namespace, plan: Plan) -> generic.PlanArrays:
+def _cached_plan_arrays(namespace: generic.Namespace, plan: Plan) -> generic.PlanArrays:
     with torch.inference_mode(False):
         return generic.PlanArrays.of(namespace, plan)
 
@@ -39,9 +39,11 @@ class _Torch(Framework):
     def plan_arrays(self, namespace: generic.Namespace, plan: Plan) -> generic.PlanArrays:
         # Tensors made under a tracer or a transform belong to it, and must not outlive it.
         traced = private.transformed(()) or private.dispatch_modes()
-        return generic.PlanArrays.of(namespace, plan) if traced else _kept_plan_arrays(namespace, plan)
+        return generic.PlanArrays.of(namespace, plan) if traced else _cached_plan_arrays(namespace, plan)
 
-    def run(self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars) -> tuple[Any, ...]:
+    def rotate(
+        self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
+    ) -> tuple[Any, ...]:
         """Repeat a recent launch if the call is like it, and otherwise choose an engine."""
         recent = kernels.recent.get(signature, ())
         try:
@@ -50,30 +52,32 @@ class _Torch(Framework):
                     recent = ()
         except AttributeError:  # a list or a NumPy array
             recent = ()
-        for geometry, matches, requires_grad, run in recent:
+        for geometry, matches, requires_grad, execute in recent:
             if matches(*operands) and geometry == plan.geometry:
                 if private.dispatch_modes() or private.may_have_tangents(operands):  # `matches` sees all other modes
                     break
                 if not (requires_grad and torch.is_grad_enabled()):
-                    return run(plan, signature, operands, scalars)
+                    return execute(plan, signature, operands, scalars)
                 if autograd.has_backward(signature, operands):
-                    return _recorded((self, run, plan, signature, scalars), *operands)
+                    return _with_autograd((self, execute, plan, signature, scalars), *operands)
                 break
         return self._choose(plan, signature, operands, scalars)
 
     def _choose(
         self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
     ) -> tuple[Any, ...]:
-        """Bring the operands down to plain tensors, and run the kernels, their operator or the generic engine."""
+        """Convert the operands to plain tensors, and run the kernels, their operator or the generic engine."""
         if not all(isinstance(operand, Tensor) for operand in operands):
             namespace = self.namespace(operands[0])
-            gathered = self.gather(plan, signature, [_symbolic_as_tensor(x, operands[0].device) for x in operands])
-            adopted = tuple(namespace.constant(x) if isinstance(x, np.ndarray) else x for x in gathered)
-            return self.run(plan, signature, adopted, scalars)
+            checked = self.check_operands(
+                plan, signature, [_symbolic_as_tensor(x, operands[0].device) for x in operands]
+            )
+            converted = tuple(namespace.constant(x) if isinstance(x, np.ndarray) else x for x in checked)
+            return self.rotate(plan, signature, converted, scalars)
         for name, operand in zip(signature.names, operands, strict=True):
             self.check_array(name, operand)
         if sharded.is_sharded(operands):
-            return sharded.rotate_shards(self.run, plan, signature, operands, scalars)
+            return sharded.rotate_shards(self.rotate, plan, signature, operands, scalars)
         _check_devices(signature, operands)
         tracked = [name for name, x in zip(signature.names, operands, strict=True) if x.requires_grad]
         if not torch.is_grad_enabled():
@@ -84,17 +88,17 @@ class _Torch(Framework):
                 f"{signature.names[signature.written[0]]}: use the returned arrays, or call under torch.no_grad()"
             )
         if private.transformed(operands):
-            return self.run_generic(plan, signature, operands, scalars)
+            return self.rotate_generic(plan, signature, operands, scalars)
         eager = not private.dispatch_modes() and all(type(x) in _PLAIN for x in operands) and kernels.can_run(operands)
         differentiable = not tracked or autograd.has_backward(signature, operands)
         if differentiable and (eager or compiled.prefers_kernels(signature, operands)):
-            run = kernels.prepare(plan.geometry, signature, operands) if eager else compiled.record
+            execute = kernels.prepare(plan.geometry, signature, operands) if eager else compiled.record
             if tracked:
-                return _recorded((self, run, plan, signature, scalars), *operands)
-            return run(plan, signature, operands, scalars)
+                return _with_autograd((self, execute, plan, signature, scalars), *operands)
+            return execute(plan, signature, operands, scalars)
         if "which" in signature.names and eager and operands[0].is_cpu:
             check_which(operands[signature.names.index("which")], plan.geometry.ropes)
-        return self.run_generic(plan, signature, compiled.with_checked_indices(plan, signature, operands), scalars)
+        return self.rotate_generic(plan, signature, compiled.with_checked_indices(plan, signature, operands), scalars)
 
     def check_array(self, name: str, array: Any) -> None:
         super().check_array(name, array)
@@ -105,15 +109,17 @@ class _Torch(Framework):
         if array.layout != torch.strided:
             raise ArrayTypeError(f"{name} has layout {array.layout}: pass its to_dense()")
 
-    def evaluate(self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
+    def compute_table(
+        self, kind: str, plan: Plan, positions: Any, shape: tuple[int, ...], dtype: str
+    ) -> tuple[Any, ...]:
         if sharded.is_sharded((positions,)):
             raise RopeError(f"{kind} takes plain tensors: pass the DTensor's to_local()")
-        watched = private.transformed([positions]) or private.dispatch_modes() or positions.requires_grad
-        if kind == "cos_sin" and not watched and type(positions) is Tensor and kernels.can_run([positions]):
-            return self.rotate_unit(plan, positions, shape, dtype)
-        return super().evaluate(kind, plan, positions, shape, dtype)
+        traced = private.transformed([positions]) or private.dispatch_modes() or positions.requires_grad
+        if kind == "cos_sin" and not traced and type(positions) is Tensor and kernels.can_run([positions]):
+            return self.cos_sin_by_kernel(plan, positions, shape, dtype)
+        return super().compute_table(kind, plan, positions, shape, dtype)
 
-    def run_generic(
+    def rotate_generic(
         self, plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
     ) -> tuple[Any, ...]:
         """The call as ordinary PyTorch operations."""

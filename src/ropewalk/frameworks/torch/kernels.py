@@ -27,11 +27,11 @@ from ropewalk.frameworks.torch import private
 MAX_RECENT = 4
 HUGE_BYTES = 4 << 20
 
-Run = Callable[[Plan, CallSignature, tuple[Tensor, ...], Scalars], tuple[Tensor, ...]]
+PreparedCall = Callable[[Plan, CallSignature, tuple[Tensor, ...], Scalars], tuple[Tensor, ...]]
 """Carries out a call, and returns its new tensors."""
 
-recent: dict[CallSignature, tuple[tuple[Geometry, Callable[..., bool], bool, Run], ...]] = {}
-"""Each signature's last launches, as a short cut: the geometry, a test of the operands, and if any requires grad."""
+recent: dict[CallSignature, tuple[tuple[Geometry, Callable[..., bool], bool, PreparedCall], ...]] = {}
+"""A short cut past `launches.cache`: each signature's last calls, as (geometry, operand test, requires_grad, call)."""
 
 _data_ptr = Tensor.data_ptr
 
@@ -47,7 +47,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
     if torch.cuda.is_current_stream_capturing():
         raise RopeError("the first call on this GPU is inside a CUDA graph capture: run it once before capturing")
     try:
-        private.isolated(_try_triton, device)
+        private.on_new_thread(_try_triton, device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # such as no C compiler for its launcher, or a GPU that it does not know
@@ -58,7 +58,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
 
 
 def _try_triton(device: torch.device) -> None:
-    """Turn the pair (1, 0) by one radian."""
+    """Rotate the pair (1, 0) by one radian."""
     plan = Plan.build(Geometry(2, 0, 1, False, 0), np.ones(1), None, 1.0)
     pair = torch.tensor([[1.0, 0.0]], dtype=torch.float32, device=device)
     signature = plain_signature("td", 1, False, False, 1, ())
@@ -90,7 +90,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def meta_of(tensor: Tensor) -> ArrayMeta:
-    """Where the tensor's elements lie."""
+    """The tensor's shape, byte strides and dtype."""
     size = tensor.itemsize
     return ArrayMeta(tuple(tensor.shape), tuple([size * n for n in tensor.stride()]), dtype_name(tensor.dtype), size)
 
@@ -104,22 +104,24 @@ def engine_for(job: Job, device: torch.device) -> Launch:
     return prepare_gpu(job, device)
 
 
-def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor, ...]) -> Run:
+def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor, ...]) -> PreparedCall:
     """Check a call, and find the function that runs it. That also becomes the signature's most recent."""
     key = (signature, geometry, operands[0].device, *[(x.shape, x.stride(), x.dtype) for x in operands])
-    run: Run = launches.cache.get(key) or launches.keep(key, _build(geometry, signature, operands))
-    entry = geometry, _matcher(operands), any(x.requires_grad for x in operands), run
+    execute: PreparedCall = launches.cache.get(key) or launches.add(key, _build(geometry, signature, operands))
+    entry = geometry, _matcher(operands), any(x.requires_grad for x in operands), execute
     recent[signature] = (entry, *recent.get(signature, ()))[:MAX_RECENT]
-    return run
+    return execute
 
 
-def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor, ...]) -> Run:
+def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor, ...]) -> PreparedCall:
     outputs = [torch.empty_like(examples[index]) for index in signature.allocate_like]
     launch = engine_for(Job(geometry, signature, [meta_of(x) for x in (*examples, *outputs)]), examples[0].device)
     allocate = _allocate_all([_allocator(x) for x in outputs]) if outputs else None
     written = _picker(signature.written) if signature.written else None
 
-    def run(plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars) -> tuple[Tensor, ...]:
+    def execute(
+        plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars
+    ) -> tuple[Tensor, ...]:
         allocated = allocate() if allocate else ()
         arrays = operands + allocated
         pointers = (*map(_data_ptr, arrays),)
@@ -130,7 +132,7 @@ def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor,
             increment_version(written(operands))  # so that autograd notices if it had saved one of these
         return allocated
 
-    return run
+    return execute
 
 
 def _matcher(examples: tuple[Tensor, ...]) -> Callable[..., bool]:

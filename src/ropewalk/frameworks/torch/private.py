@@ -17,16 +17,16 @@ Found = TypeVar("Found")
 Flash = Callable[..., tuple[Tensor, ...]]
 
 
-def isolated(function: Callable[..., Found], *arguments: Any) -> Found:
-    """`function(*arguments)` on a new thread, where no tracer, transform or dispatch mode is in force."""
+def on_new_thread(function: Callable[..., Found], *arguments: Any) -> Found:
+    """`function(*arguments)` on a new thread, where no tracer, transform or dispatch mode is active."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _checked(find: Callable[[], Found | None], fallback: Found) -> Found:
-    """What `find` returns once it has tried it, or `fallback` if it returns None or raises."""
+def _found_or(find: Callable[[], Found | None], fallback: Found) -> Found:
+    """The private function that `find` looks up and tests, or `fallback` if `find` returns None or raises."""
     try:
-        return isolated(find) or fallback
+        return on_new_thread(find) or fallback
     except Exception:
         return fallback
 
@@ -96,26 +96,26 @@ def _find_compile_context() -> Callable[[], bool] | None:
     return (lambda: current() is not None) if current() is None else None
 
 
-# Nothing public tells of these two. Without them every call counts as watched, and takes the generic engine.
-dispatch_modes: Callable[[], int] = _checked(_find_dispatch_modes, lambda: 1)
-"""How many dispatch modes are in force, such as those of fake tensors and `make_fx`."""
-transforms_active: Callable[[], bool] = _checked(_find_transforms_active, lambda: True)
-"""Whether a transform of `torch.func` is in force."""
+# Nothing public tells of these two. Without them every call counts as traced, and takes the generic engine.
+dispatch_modes: Callable[[], int] = _found_or(_find_dispatch_modes, lambda: 1)
+"""How many dispatch modes are active, such as those of fake tensors and `make_fx`."""
+transforms_active: Callable[[], bool] = _found_or(_find_transforms_active, lambda: True)
+"""Whether a transform of `torch.func` is active."""
 
-may_have_tangents: Callable[[Sequence[Any]], bool] = _checked(_find_dual_level, _has_tangents)
+may_have_tangents: Callable[[Sequence[Any]], bool] = _found_or(_find_dual_level, _has_tangents)
 """Whether forward AD may be following any of the operands. Asking each costs a serving call over a microsecond."""
 
-matcher: Callable[..., Callable[..., bool]] = _checked(_find_guards, _never_matches)
+matcher: Callable[..., Callable[..., bool]] = _found_or(_find_guards, _never_matches)
 """From distinct example tensors, a native test of whether others are like them.
 
-It covers type, device, dtype, sizes, strides, requires_grad and the dispatch keys in force, which `torch.func` and
+It covers type, device, dtype, sizes, strides, requires_grad and the active dispatch keys, which `torch.func` and
 tracing change. Reading all that from Python takes longer than a decode step's whole rotation.
 """
 
-allocator: Callable[[Tensor], Callable[[], Tensor]] = _checked(_find_allocator, _public_allocator)
+allocator: Callable[[Tensor], Callable[[], Tensor]] = _found_or(_find_allocator, _public_allocator)
 """A maker of new tensors with the shape and strides of a dense one. `empty_like` makes a decode step 13% slower."""
 
-compiling: Callable[[], bool] = _checked(_find_compile_context, torch.compiler.is_compiling)
+compiling: Callable[[], bool] = _found_or(_find_compile_context, torch.compiler.is_compiling)
 """Whether torch.compile is tracing on this thread. The public flag is shared by all threads."""
 
 
@@ -137,7 +137,7 @@ def device_assertion(device: torch.device) -> Callable[[Tensor, str], None] | No
             return check
         return None
 
-    return _checked(find, None)
+    return _found_or(find, None)
 
 
 @lru_cache(maxsize=64)

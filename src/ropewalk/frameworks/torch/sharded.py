@@ -20,7 +20,7 @@ def is_sharded(operands: tuple[Tensor, ...]) -> bool:
 
 
 def rotate_shards(
-    run_local: Callable[..., Any], plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
+    rotate_local: Callable[..., Any], plan: Plan, signature: CallSignature, operands: tuple[Any, ...], scalars: Scalars
 ) -> tuple[Any, ...]:
     """Rotate each array by itself, as each may be sharded in its own way."""
     from torch.distributed.tensor import DTensor, Replicate
@@ -55,7 +55,7 @@ def rotate_shards(
             offset += spans["s"][0]
         # The rotation is linear, so a partial sum stays one; its gradient is whole on every rank.
         grad_placements = [Replicate() if placement.is_partial() else placement for placement in array.placements]
-        (local,) = run_local(
+        (local,) = rotate_local(
             plan,
             signature_of(signature.layout, (spec.source, *signature.names[count:]), (spec,), signature.step),
             (array.to_local(grad_placements=grad_placements), *extras),

@@ -12,6 +12,7 @@ from ropewalk.readers import load
 from ropewalk.readers.config import schemes
 from ropewalk.readers.keys import given, mapping, renamed, show, switch, whole
 from ropewalk.rope import Pairing, Rope
+from ropewalk.rope_parameters import MAXIMUM
 from ropewalk.scaling import DynamicNTK, Linear, LongRoPE, Proportional, YaRN
 
 DEFAULT_SECTIONS = (24, 20, 20)
@@ -51,7 +52,7 @@ class RopeConfig(SimpleNamespace):
         return config
 
     def update(self, config_dict: "RopeScaling" = None, /, **keys: Any) -> None:
-        """Set the keys of a dict or of another config, then `keys`. A `rope_scaling` among them is opened up."""
+        """Set the keys of a dict or of another config, then `keys`. A `rope_scaling` among them is flattened."""
         values = _as_dict(config_dict) | keys
         for source in (_as_dict(values.pop("rope_scaling", None)), values):
             usual = {name: entry.value for name, entry in renamed(given(source, ""), schemes.ALIASES).items()}
@@ -75,7 +76,7 @@ def _as_dict(rope_scaling: RopeScaling) -> dict[str, Any]:
     return {} if rope_scaling is None else dict(mapping("rope_scaling", rope_scaling))
 
 
-class Table(NamedTuple):
+class TableSpec(NamedTuple):
     """One of EasyDeL's tables, not yet computed."""
 
     rope: Rope
@@ -88,7 +89,7 @@ class Table(NamedTuple):
 def read_tables(
     head_size: int, rotary_dim: int, max_position: int, base: float, rope_scaling: RopeScaling,
     partial_rotary_factor: float, pairing: Pairing = "half",
-) -> list[Table]:  # fmt: skip
+) -> list[TableSpec]:  # fmt: skip
     """The table that the arguments describe, or one for each of a list of linear factors."""
     if positive("partial_rotary_factor", partial_rotary_factor) > 1:
         raise RopeError(f"partial_rotary_factor must be at most 1, got {partial_rotary_factor}")
@@ -103,8 +104,8 @@ def read_tables(
     return [_read_table(plain, max_position, keys | {"factor": factor}) for factor in factors]
 
 
-def _read_table(plain: Rope, max_position: int, keys: Mapping[str, Any]) -> Table:
-    config = {schemes.MAXIMUM: max_position, "rope_scaling": {k: v for k, v in keys.items() if k not in _OWN_KEYS}}
+def _read_table(plain: Rope, max_position: int, keys: Mapping[str, Any]) -> TableSpec:
+    config = {MAXIMUM: max_position, "rope_scaling": {k: v for k, v in keys.items() if k not in _OWN_KEYS}}
     arguments = {name: getattr(plain, name) for name in ("head_dim", "rotary_dim", "base", "pairing", "axes")}
     rope = load(config, **arguments)
     _refuse_conflicts(rope, keys)
@@ -116,11 +117,11 @@ def _read_table(plain: Rope, max_position: int, keys: Mapping[str, Any]) -> Tabl
     if length >= 2**63:
         raise RopeError(f"{scheme!r} makes the table {length:g} rows long, which does not fit in 64 bits")
     rows = math.ceil(length)
-    return Table(rope.at_length(rows), rows, isinstance(scheme, LongRoPE))
+    return TableSpec(rope.at_length(rows), rows, isinstance(scheme, LongRoPE))
 
 
 def _refuse_conflicts(rope: Rope, keys: Mapping[str, Any]) -> None:
-    """A dict from transformers 5 repeats the base and the width, and neither it nor the arguments may lose unseen."""
+    """A dict from transformers 5 repeats the base and the width, which must agree with the arguments."""
     for key in ("rope_theta", "base"):
         if keys.get(key, rope.base) != rope.base:
             raise RopeError(f"rope_scaling has {key}={show(keys[key])}, but base={rope.base}: make them agree")

@@ -20,7 +20,7 @@ from ropewalk.interop.easydel.config import RopeScaling, read_axes, read_tables
 from ropewalk.interop.easydel.tables import look_up
 from ropewalk.rope import Pairing, Rope
 
-_FORM = plain_signature("bshd", 2, False, False, 0, ("positions",))
+_SIGNATURE = plain_signature("bshd", 2, False, False, 0, ("positions",))
 
 
 class RotaryEmbedding(nnx.Module):
@@ -50,17 +50,17 @@ class RotaryEmbedding(nnx.Module):
         positions = _widened(space, "positions", positions)
         if offsets is not None:
             positions = _widened(space, "positions + offsets", positions + _widened(space, "offsets", offsets))
-        shapes = check_shapes(self.rope._fixed().geometry, _FORM, (*arrays, positions))
+        shapes = check_shapes(self.rope._fixed().geometry, _SIGNATURE, (*arrays, positions))
         dtypes = [x.dtype if self.dtype is None else self.dtype for x in arrays]
         # Widened first, so that a float32 result is not rounded to 16 bits on the way.
         q, k = (x.astype(jnp.promote_types(x.dtype, dtype)) for x, dtype in zip(arrays, dtypes, strict=True))
         if frequencies is not None:
             table = frequencies[...] if isinstance(frequencies, nnx.Variable) else frequencies
             cos, sin = look_up(self.rope, table, positions.reshape(shapes.per_token["positions"]))
-            q, k = (self._turn(space, x, cos, sin) for x in (q, k))
+            q, k = (self._rotate(space, x, cos, sin) for x in (q, k))
         elif self.stacked is not None:
             # EasyDeL chooses among stacked tables by adding the first row of one to the positions.
-            starts = jnp.asarray(space.fitted("the stacked tables", np.array(self.starts)))
+            starts = jnp.asarray(space.widest_integers("the stacked tables", np.array(self.starts)))
             positions = jnp.broadcast_to(positions, (shapes.batch, shapes.seq))
             which = (positions[..., None] >= starts[1:]).sum(axis=-1)
             q, k = self.stacked(q, k, positions=positions - starts[which], which=which, layout="bshd")
@@ -68,10 +68,10 @@ class RotaryEmbedding(nnx.Module):
             q, k = self.rope(q, k, positions=positions, layout="bshd")
         return q.astype(dtypes[0]), k.astype(dtypes[1])
 
-    def _turn(self, space: generic.Namespace, x: Any, cos: Any, sin: Any) -> Any:
+    def _rotate(self, space: generic.Namespace, x: Any, cos: Any, sin: Any) -> Any:
         x, cos, sin = (space.cast(array, generic.precision(x)) for array in (x, cos[:, :, None], sin[:, :, None]))
         interleaved = self.rope.pairing == "interleaved"
-        return generic.turn(
+        return generic.apply_rotation(
             space, x, generic.matrices(space, cos, sin, interleaved), 0, interleaved, generic.precision(x)
         )
 
@@ -83,7 +83,7 @@ def _widened(space: generic.Namespace, name: str, values: Any) -> Any:
     if dtype_name(values.dtype) not in INTEGERS:
         return values
     if isinstance(values, np.ndarray):
-        return space.fitted(name, values).astype(np.int64)
+        return space.widest_integers(name, values).astype(np.int64)
     return values.astype(np.int32) if values.itemsize < 4 else values
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ropewalk.engines.shapes import FLOATS, INTEGERS, dtype_name
 from ropewalk.errors import ArrayTypeError, RopeError
-from ropewalk.interop.easydel.config import RopeScaling, Table, read_tables
+from ropewalk.interop.easydel.config import RopeScaling, TableSpec, read_tables
 from ropewalk.rope import Rope
 
 MAX_ROWS = 2**31 - 1
@@ -40,7 +40,7 @@ def get_frequencies(
 
 
 @partial(jax.jit, static_argnums=0)
-def _compute(table: Table, positions: jax.Array) -> jax.Array:
+def _compute(table: TableSpec, positions: jax.Array) -> jax.Array:
     cos, sin = table.rope.cos_sin(positions)
     return jnp.hstack([cos, cos, sin, sin])[None] if table.doubled else jnp.hstack([cos, sin])
 

@@ -1,4 +1,4 @@
-"""A method as a table of numbers, for kernels and compilers that learn a row's length only as they run."""
+"""A method as a `Schedule` of plain arrays, for kernels and compilers that learn a row's length only as they run."""
 
 import math
 from collections.abc import Iterable
