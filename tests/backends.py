@@ -1,6 +1,7 @@
 """Each framework and engine behind one small interface: NumPy values in, float64 NumPy values out."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import numpy as np
@@ -58,7 +59,6 @@ def no_launches():
 
 @contextlib.contextmanager
 def activate(name):
-
     backend = Backend(name)
     with contextlib.ExitStack() as stack:
         if name in ("generic", "triton"):
@@ -75,8 +75,37 @@ def activate(name):
             stack.enter_context(mock.patch.object(interpreter, "_convert_float", convert_like_hardware))
             stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "cast_impl", cast_like_hardware()))
             stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot_like_hardware()))
+            stack.enter_context(without_repeated_work(interpreter))
             stack.enter_context(np.errstate(all="ignore"))
         yield backend
+
+
+@contextlib.contextmanager
+def without_repeated_work(interpreter):
+    """Spare Triton's interpreter two things that take half of its time and change no result.
+
+    It patches the whole language again at each call of a device function, where once for each module in a launch is
+    enough. And it computes overflow checks that it asserts only in debug mode.
+    """
+    patch_lang, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+    builder = interpreter.interpreter_builder
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_lang(function)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    with (
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+        mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+    ):
+        yield
 
 
 def convert_like_hardware(values, source, target, rounding):

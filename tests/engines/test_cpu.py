@@ -19,7 +19,7 @@ import reference
 import torch
 
 import ropewalk as rw
-from ropewalk.engines.cpu import launch, threads
+from ropewalk.engines.cpu import compiler, formats, launch, threads
 
 ROPE = rw.Rope(128)
 FIRST_CALL = """
@@ -229,21 +229,19 @@ def test_a_cpu_without_vector_extensions():
     ("triple", "cpu", "features"),
     [("x86_64-unknown-linux-gnu", "znver4", "+avx2,+f16c,+avx512bw"), ("aarch64-unknown-linux-gnu", "generic", "")],
 )
-def test_the_vector_code_for_other_cpus_gives_the_same_results(triple, cpu, features):
+def test_the_vector_code_for_other_cpus_gives_the_same_results(triple, cpu, features, monkeypatch):
     """LLVM runs any vector width here, so the block sizes and lane orders chosen for others can be checked."""
-    script = f"""
-import numpy as np, ropewalk as rw, reference, torch
-from unittest import mock
-from ropewalk.engines.cpu import compiler, formats
-target = formats.Target.of(mock.Mock(codegen=lambda: mock.Mock(magic_tuple=lambda: {(triple, cpu, features)})))
-formats.Target.of = lambda context: target
-compiler._SOURCES += "{cpu}"
-for dtype, pairing in (("bfloat16", "half"), ("bfloat16", "interleaved"), ("float32", "interleaved")):
-    rope, x = rw.Rope(130, rotary_dim=126, pairing=pairing), torch.randn(3, 2, 130).to(getattr(torch, dtype))
-    exact = reference.rotate(rope, x.double().numpy(), np.arange(3) + 99)
-    reference.assert_close(rope(x, offset=99, layout="thd").double().numpy(), exact, dtype)
-"""
-    run("-c", script, PYTHONPATH=str(Path(reference.__file__).parent))
+    compiler.driver()  # which other tests share, so it is compiled for this CPU
+    target = formats.Target.of(mock.Mock(codegen=lambda: mock.Mock(magic_tuple=lambda: (triple, cpu, features))))
+    monkeypatch.setattr(formats.Target, "of", lambda context: target)
+    monkeypatch.setattr(compiler, "_SOURCES", compiler._SOURCES + cpu)  # for separate files in the cache on disk
+    for name in ("fill_kernel", "rows_kernel"):
+        monkeypatch.setattr(compiler, name, getattr(compiler, name).__wrapped__)
+    for dtype, pairing in (("bfloat16", "half"), ("bfloat16", "interleaved"), ("float32", "interleaved")):
+        rope, x = rw.Rope(130, rotary_dim=126, pairing=pairing), torch.randn(3, 2, 130).to(getattr(torch, dtype))
+        exact = reference.rotate(rope, x.double().numpy(), np.arange(3) + 99)
+        with backends.no_launches():
+            reference.assert_close(rope(x, offset=99, layout="thd").double().numpy(), exact, dtype)
 
 
 def test_the_compile_cache_is_used_and_survives_damage(tmp_path):

@@ -19,6 +19,13 @@ def normal(*shape, dtype="float32", seed=0):
     return rounded(np.random.default_rng(seed).standard_normal(shape), dtype)
 
 
+@pytest.fixture
+def large_tiles(backend, monkeypatch):
+    """Tile as for a long prompt in Triton's interpreter, whose time goes by the number of programs."""
+    if (backend.name, backend.device) == ("triton", "cpu"):
+        monkeypatch.setattr("ropewalk.engines.gpu.launch.FULL_GRID", 1)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("pairing", PAIRINGS)
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -38,7 +45,7 @@ def test_matrix(backend, dtype, pairing, layout):
 
 
 @pytest.mark.parametrize("head_dim", [64, 80, 96, 128, 256])
-def test_float32_at_random_int32_positions(backend, head_dim):
+def test_float32_at_random_int32_positions(backend, large_tiles, head_dim):
     rope = rw.Rope(head_dim, 5e5, rw.YaRN(4, 8192))
     positions = np.random.default_rng(head_dim).integers(-(2**31), 2**31, 48, dtype=np.int32)
     x = normal(48, 8, head_dim)
@@ -47,7 +54,7 @@ def test_float32_at_random_int32_positions(backend, head_dim):
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS)
-def test_bfloat16_is_correctly_rounded(backend, pairing):
+def test_bfloat16_is_correctly_rounded(backend, large_tiles, pairing):
     rope = rw.Rope(128, 5e5, rw.YaRN(4, 8192, amplitude=1.5), pairing=pairing)
     positions = np.append(np.random.default_rng(0).integers(-(2**31), 2**31, 47), 0).astype(np.int32)
     x = normal(48, 16, 128, dtype="bfloat16")

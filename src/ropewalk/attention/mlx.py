@@ -203,7 +203,7 @@ def _products(query: mx.array, k: mx.array, turn: Turn | None, first: int) -> mx
 
 
 def _turn(turn: Turn | None, first: int, x: mx.array, dtype: mx.Dtype) -> mx.array:
-    """Apply `turn` to tokens from position `first` on. It takes three kernels, where calling the rope takes eighteen."""
+    """Apply `turn` to tokens from position `first` on. This takes 3 kernels, where calling the rope takes 18."""
     if turn is None:
         return x.astype(dtype)
     if x.dtype == mx.float64:
