@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
-from operator import call, is_, itemgetter
+from operator import call, itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,11 @@ from ropewalk.frameworks.torch import private
 MAX_RECENT = 4
 HUGE_BYTES = 4 << 20
 
-Run = Callable[[Plan, CallSignature, tuple[Tensor, ...], Scalars], tuple[Tensor, ...]]
+PreparedCall = Callable[[Plan, CallSignature, tuple[Tensor, ...], Scalars], tuple[Tensor, ...]]
 """Carries out a call, and returns its new tensors."""
 
-recent: dict[CallSignature, tuple[tuple[Geometry, Callable[..., bool], bool, Run], ...]] = {}
-"""Each signature's last launches, as a short cut: the geometry, a test of the operands, and if any requires grad."""
+recent: dict[CallSignature, tuple[tuple[Geometry, Callable[..., bool], bool, PreparedCall], ...]] = {}
+"""A short cut past `launches.cache`: each signature's last calls, as (geometry, operand test, requires_grad, call)."""
 
 _data_ptr = Tensor.data_ptr
 
@@ -47,7 +47,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
     if torch.cuda.is_current_stream_capturing():
         raise RopeError("the first call on this GPU is inside a CUDA graph capture: run it once before capturing")
     try:
-        private.isolated(_try_triton, device)
+        private.on_new_thread(_try_triton, device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # such as no C compiler for its launcher, or a GPU that it does not know
@@ -58,7 +58,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
 
 
 def _try_triton(device: torch.device) -> None:
-    """Turn the pair (1, 0) by one radian."""
+    """Rotate the pair (1, 0) by one radian."""
     plan = Plan.build(Geometry(2, 0, 1, False, 0), np.ones(1), None, 1.0)
     pair = torch.tensor([[1.0, 0.0]], dtype=torch.float32, device=device)
     signature = plain_signature("td", 1, False, False, 1, ())
@@ -90,7 +90,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def meta_of(tensor: Tensor) -> ArrayMeta:
-    """Where the tensor's elements lie."""
+    """The tensor's shape, byte strides and dtype."""
     size = tensor.itemsize
     return ArrayMeta(tuple(tensor.shape), tuple([size * n for n in tensor.stride()]), dtype_name(tensor.dtype), size)
 
@@ -104,23 +104,25 @@ def engine_for(job: Job, device: torch.device) -> Launch:
     return prepare_gpu(job, device)
 
 
-def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor, ...]) -> Run:
+def prepare(geometry: Geometry, signature: CallSignature, operands: tuple[Tensor, ...]) -> PreparedCall:
     """Check a call, and find the function that runs it. That also becomes the signature's most recent."""
     key = (signature, geometry, operands[0].device, *[(x.shape, x.stride(), x.dtype) for x in operands])
-    run: Run = launches.cache.get(key) or launches.keep(key, _build(geometry, signature, operands))
-    entry = geometry, _matcher(operands), any(x.requires_grad for x in operands), run
+    execute: PreparedCall = launches.cache.get(key) or launches.add(key, _build(geometry, signature, operands))
+    entry = geometry, _matcher(operands), any(x.requires_grad for x in operands), execute
     recent[signature] = (entry, *recent.get(signature, ()))[:MAX_RECENT]
-    return run
+    return execute
 
 
-def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor, ...]) -> Run:
+def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor, ...]) -> PreparedCall:
     outputs = [torch.empty_like(examples[index]) for index in signature.allocate_like]
     launch = engine_for(Job(geometry, signature, [meta_of(x) for x in (*examples, *outputs)]), examples[0].device)
-    allocators = [_allocator(x) for x in outputs]
+    allocate = _allocate_all([_allocator(x) for x in outputs]) if outputs else None
     written = _picker(signature.written) if signature.written else None
 
-    def run(plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars) -> tuple[Tensor, ...]:
-        allocated = (*map(call, allocators),) if allocators else ()
+    def execute(
+        plan: Plan, signature: CallSignature, operands: tuple[Tensor, ...], scalars: Scalars
+    ) -> tuple[Tensor, ...]:
+        allocated = allocate() if allocate else ()
         arrays = operands + allocated
         pointers = (*map(_data_ptr, arrays),)
         if not all(pointers):
@@ -130,19 +132,24 @@ def _build(geometry: Geometry, signature: CallSignature, examples: tuple[Tensor,
             increment_version(written(operands))  # so that autograd notices if it had saved one of these
         return allocated
 
-    return run
+    return execute
 
 
 def _matcher(examples: tuple[Tensor, ...]) -> Callable[..., bool]:
     """`private.matcher` for operands of which some may be the same tensor, as in a call in place."""
     identities = [id(x) for x in examples]
     firsts = [identities.index(identity) for identity in identities]
-    again = {index: first for index, first in enumerate(firsts) if index != first}
-    distinct, repeats, firsts_of_repeats = map(_picker, (sorted(set(firsts)), list(again), list(again.values())))
-    matches = private.matcher(*distinct(examples))
-    if not again:
-        return matches
-    return lambda *tensors: all(map(is_, firsts_of_repeats(tensors), repeats(tensors))) and matches(*distinct(tensors))
+    repeats = [(index, first) for index, first in enumerate(firsts) if index != first]
+    distinct = _picker(sorted(set(firsts)))
+    matches_distinct = private.matcher(*distinct(examples))
+
+    def matches(*tensors: Tensor) -> bool:
+        for index, first in repeats:
+            if tensors[index] is not tensors[first]:
+                return False
+        return matches_distinct(*distinct(tensors))
+
+    return matches if repeats else matches_distinct
 
 
 def _picker(indices: Sequence[int]) -> Callable[[tuple[Tensor, ...]], Any]:
@@ -163,6 +170,16 @@ def _madvise() -> Any:
     function = ctypes.CDLL(None).madvise
     function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     return function
+
+
+def _allocate_all(allocators: Sequence[Callable[[], Tensor]]) -> Callable[[], tuple[Tensor, ...]]:
+    """A function that makes one tensor with each allocator. The usual counts are spelled out, which saves 0.1 us."""
+    match allocators:
+        case [only]:
+            return lambda: (only(),)
+        case [first, second]:
+            return lambda: (first(), second())
+    return lambda: (*map(call, allocators),)
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
