@@ -19,7 +19,7 @@ import reference
 import torch
 
 import ropewalk as rw
-from ropewalk.engines.cpu import launch, threads
+from ropewalk.engines.cpu import compiler, formats, launch, threads
 
 ROPE = rw.Rope(128)
 FIRST_CALL = """
@@ -46,9 +46,9 @@ def torch_threads():
 def test_the_thread_count_is_obeyed_and_changes_nothing(torch_threads, count):
     x = torch.randn(3, 201, 16, 128, generator=torch.Generator().manual_seed(0))
     torch_threads(count)
-    with mock.patch.object(threads, "share", wraps=threads.share) as share:
+    with mock.patch.object(threads, "run_parallel", wraps=threads.run_parallel) as run_parallel:
         from_numpy = ROPE(x.numpy(), offset=5, layout="bshd")
-    assert [call.args[2] for call in share.call_args_list] == [count]
+    assert [call.args[2] for call in run_parallel.call_args_list] == [count]
     assert torch.equal(ROPE(x, offset=5, layout="bshd"), torch.from_numpy(from_numpy))
     assert torch.get_num_threads() == count
     reference.assert_close(from_numpy, reference.rotate(ROPE, x.numpy(), 5 + np.arange(201)), "float32")
@@ -93,7 +93,7 @@ def test_no_thread_writes_after_an_interrupted_call_has_raised(interrupts):
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            threads.share(drive, b"call", 2, None)
+            threads.run_parallel(drive, b"call", 2, None)
         assert writes == [b"call"]
     finally:
         signal.signal(signal.SIGUSR1, before)
@@ -196,12 +196,14 @@ def test_bfloat16_after_a_norm_keeps_subnormals_and_rounds_ties_to_even(pairing)
             assert torch.equal(found[0, 1], (weights.float() * scale).bfloat16())
 
 
-def test_a_streamed_and_prefetched_new_output():
-    x = torch.randn(700, 28, 128, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize(("megabytes", "streamed"), [(15, False), (16, True), (32, False)])
+def test_a_new_output_is_streamed_from_16_to_32_megabytes(megabytes, streamed):
+    """All three are large enough to be prefetched, and the parts that they are compared with are not."""
+    x = torch.randn(64 * megabytes, 32, 128, generator=torch.Generator().manual_seed(0))
     with mock.patch.object(launch, "_describe", wraps=launch._describe) as describe, backends.no_launches():
         found = ROPE(x, layout="thd")
-    assert describe.call_args.kwargs["streaming"]
-    assert torch.equal(found, torch.cat([ROPE(x[s : s + 70], offset=s, layout="thd") for s in range(0, 700, 70)]))
+    assert describe.call_args.kwargs["streaming"] == streamed
+    assert torch.equal(found, torch.cat([ROPE(x[s : s + 64], offset=s, layout="thd") for s in range(0, len(x), 64)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
@@ -227,21 +229,19 @@ def test_a_cpu_without_vector_extensions():
     ("triple", "cpu", "features"),
     [("x86_64-unknown-linux-gnu", "znver4", "+avx2,+f16c,+avx512bw"), ("aarch64-unknown-linux-gnu", "generic", "")],
 )
-def test_the_vector_code_for_other_cpus_gives_the_same_results(triple, cpu, features):
+def test_the_vector_code_for_other_cpus_gives_the_same_results(triple, cpu, features, monkeypatch):
     """LLVM runs any vector width here, so the block sizes and lane orders chosen for others can be checked."""
-    script = f"""
-import numpy as np, ropewalk as rw, reference, torch
-from unittest import mock
-from ropewalk.engines.cpu import compiler, formats
-target = formats.Target.of(mock.Mock(codegen=lambda: mock.Mock(magic_tuple=lambda: {(triple, cpu, features)})))
-formats.Target.of = lambda context: target
-compiler._SOURCES += "{cpu}"
-for dtype, pairing in (("bfloat16", "half"), ("bfloat16", "interleaved"), ("float32", "interleaved")):
-    rope, x = rw.Rope(130, rotary_dim=126, pairing=pairing), torch.randn(3, 2, 130).to(getattr(torch, dtype))
-    exact = reference.rotate(rope, x.double().numpy(), np.arange(3) + 99)
-    reference.assert_close(rope(x, offset=99, layout="thd").double().numpy(), exact, dtype)
-"""
-    run("-c", script, PYTHONPATH=str(Path(reference.__file__).parent))
+    compiler.driver()  # which other tests share, so it is compiled for this CPU
+    target = formats.Target.of(mock.Mock(codegen=lambda: mock.Mock(magic_tuple=lambda: (triple, cpu, features))))
+    monkeypatch.setattr(formats.Target, "of", lambda context: target)
+    monkeypatch.setattr(compiler, "_SOURCES", compiler._SOURCES + cpu)  # for separate files in the cache on disk
+    for name in ("fill_kernel", "rows_kernel"):
+        monkeypatch.setattr(compiler, name, getattr(compiler, name).__wrapped__)
+    for dtype, pairing in (("bfloat16", "half"), ("bfloat16", "interleaved"), ("float32", "interleaved")):
+        rope, x = rw.Rope(130, rotary_dim=126, pairing=pairing), torch.randn(3, 2, 130).to(getattr(torch, dtype))
+        exact = reference.rotate(rope, x.double().numpy(), np.arange(3) + 99)
+        with backends.no_launches():
+            reference.assert_close(rope(x, offset=99, layout="thd").double().numpy(), exact, dtype)
 
 
 def test_the_compile_cache_is_used_and_survives_damage(tmp_path):

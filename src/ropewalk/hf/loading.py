@@ -1,21 +1,22 @@
-"""`from_pretrained`: a saved model or adapter, with its extension in force."""
+"""`from_pretrained`: loading a model or an adapter, and applying the extension that it was saved with."""
 
 import os
+import posixpath
+import warnings
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from ropewalk.errors import RopeError
 from ropewalk.hf.changes import extend
+from ropewalk.hf.decoder import DecoderHooks
 from ropewalk.hf.parts import locate
-from ropewalk.hf.seam import Seam
-from ropewalk.hooks.peft import ADAPTER_CONFIG, HUB_OPTIONS
-from ropewalk.hooks.wrapping import wrap
 from ropewalk.writers.folder import CONFIG
 from ropewalk.writers.record import FILE_NAME, Record
 
@@ -27,10 +28,11 @@ _TASKS = {
 }
 """PEFT's tasks whose head is not that of the base checkpoint."""
 _ADAPTER_OPTIONS = ("adapter_name", "is_trainable", "autocast_adapter_dtype")
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
 def from_pretrained(source: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
-    """Load a transformers model or a PEFT adapter, with the extension that it was saved with in force.
+    """Load a transformers model or a PEFT adapter, and apply the extension that it was saved with.
 
     Args:
         source: a folder or a hub id.
@@ -44,33 +46,43 @@ def from_pretrained(source: str | os.PathLike[str], *, model_class: Any = None, 
     if model_class is not None and not hasattr(model_class, "from_pretrained"):
         record = saved_record(name, options | {"cache_dir": options.get("cache_folder")})
         model = model_class(name, **options)
-    elif _find(name, ADAPTER_CONFIG, options):
+    elif _find(name, ADAPTER_CONFIG_NAME, options):
         return _load_adapter(name, model_class, options)
     else:
         record = saved_record(name, options)  # first, as the weights take long
         model = (model_class or _saved_class(name, options)).from_pretrained(name, **options)
     if record is not None:
-        put_in_force(model[0] if isinstance(model, tuple) else model, record)  # with `output_loading_info`
+        apply_record(_model_in(model), record)
     return model
 
 
 def saved_record(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Record | None:
     """The record in a model's folder or hub repository."""
-    path = _find(source, FILE_NAME, options)
-    return Record.read(path) if path else None
+    if path := _find(source, FILE_NAME, options):
+        return Record.read(path)
+    if not os.path.isdir(source) and (is_offline_mode() or options.get("local_files_only")):
+        name = posixpath.join(options.get("subfolder") or "", FILE_NAME)
+        # The cache also remembers the files that a repository was found to lack.
+        if try_to_load_from_cache(str(source), name, options.get("cache_dir"), options.get("revision")) is None:
+            warnings.warn(
+                f"offline, ropewalk cannot tell whether {source} has a saved extension, and loads it without one: "
+                f"load it once with ropewalk while online, which fetches its {FILE_NAME}",
+                stacklevel=3,
+            )
+    return None
 
 
-def put_in_force(model: Any, record: Record, other_adapters: Sequence[str] = ()) -> None:
-    """Extend `model` as `record` says. Raises if it is another model, or that would replace what is in use."""
+def apply_record(model: Any, record: Record, other_adapters: Sequence[str] = ()) -> None:
+    """Extend `model` as `record` says. Raises if it is for another model, or would replace another extension."""
     decoder = locate(model).decoder
-    change = (seam := Seam.on(decoder)) and seam.change
+    change = (hooks := DecoderHooks.of(decoder)) and hooks.change
     config = change.stock_config if change else decoder.config.to_dict()
-    if not (change and change.wanted.length) and record.is_expressed_by(config):
+    if not (change and change.settings.length) and record.is_expressed_by(config):
         return
     record.check(config)
-    if change and (length := change.wanted.length):
-        # A name takes its factor from the length.
-        same = record.scaling in (change.choice, change.wanted.scaling)
+    if change and (length := change.settings.length):
+        # A method given by name takes its factor from the length, so that must match too.
+        same = record.scaling in (change.choice, change.settings.scaling)
         if not same or (isinstance(change.choice, str) and length != record.length):
             raise RopeError(
                 f"this was saved with {record.scaling!r} to {record.length} tokens, but the model has "
@@ -86,22 +98,22 @@ def put_in_force(model: Any, record: Record, other_adapters: Sequence[str] = ())
     extend(model, record.length, record.scaling)
 
 
-@cache
-def follow_records() -> None:
-    """Make transformers' own `from_pretrained` put records in force, in a process that runs another program."""
-    wrap(PreTrainedModel, "from_pretrained", _load_and_extend)
-
-
-def _load_and_extend(load: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+def load_and_extend(load: Any, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """Run transformers' own `from_pretrained`, which is `load`, and apply the checkpoint's record."""
     record = pretrained_model_name_or_path and saved_record(pretrained_model_name_or_path, options)
-    model = load(cls, pretrained_model_name_or_path, *args, **options)
-    if record and not hasattr(model, "peft_config"):  # an adapter brings its own
-        put_in_force(model, record)
-    return model
+    loaded = load(cls, pretrained_model_name_or_path, *args, **options)
+    if record and not hasattr(_model_in(loaded), "peft_config"):  # an adapter brings its own
+        apply_record(_model_in(loaded), record)
+    return loaded
+
+
+def _model_in(loaded: Any) -> Any:
+    """With `output_loading_info`, a loader returns the model in a tuple."""
+    return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
 def _hub(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in HUB_OPTIONS if options.get(name) is not None}
+    return {name: options[name] for name in _HUB_OPTIONS if options.get(name) is not None}
 
 
 def _find(source: str | os.PathLike[str], name: str, options: Mapping[str, Any]) -> Path | None:
@@ -120,7 +132,7 @@ def _model_class(name: Any) -> Any:
 
 def _saved_class(source: str, options: Mapping[str, Any]) -> Any:
     if os.path.isdir(source) and not _find(source, CONFIG, options):
-        raise RopeError(f"there is no {CONFIG} or {ADAPTER_CONFIG} in the folder {source}")
+        raise RopeError(f"there is no {CONFIG} or {ADAPTER_CONFIG_NAME} in the folder {source}")
     config = AutoConfig.from_pretrained(source, trust_remote_code=options["trust_remote_code"], **_hub(options))
     remote = getattr(config, "auto_map", {}) if options["trust_remote_code"] else {}
     for name in config.architectures or ():
@@ -133,13 +145,13 @@ def _saved_class(source: str, options: Mapping[str, Any]) -> Any:
 
 
 def _load_adapter(source: str, model_class: Any, options: dict[str, Any]) -> Any:
-    """The adapter's own record holds, and not one that lies with its base model."""
+    """Load an adapter onto its base model. The adapter's record is applied, and the base model's is ignored."""
     from peft import PeftConfig, PeftModel
 
     hub, own = _hub(options), {name: options.pop(name) for name in _ADAPTER_OPTIONS if name in options}
     config = PeftConfig.from_pretrained(source, **hub)
     if not (base := config.base_model_name_or_path):
-        raise RopeError(f"the {ADAPTER_CONFIG} of {source} does not name its model: set base_model_name_or_path")
+        raise RopeError(f"the {ADAPTER_CONFIG_NAME} of {source} does not name its model: set base_model_name_or_path")
     if os.path.isdir(source) and os.path.isdir(base) and Path(base).samefile(Path(source, hub.get("subfolder", ""))):
         raise RopeError(f"{source} holds both a model and an adapter for it: save the adapter in a folder of its own")
     base_options = options | {"revision": config.revision, "subfolder": ""}
