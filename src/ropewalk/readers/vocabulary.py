@@ -65,7 +65,7 @@ INERT = {
 def snake_case(key: str) -> str:
     """A key or a path in lower case, with underscores between its words.
 
-    >>> spelling("attn_config.ropeTheta")
+    >>> snake_case("attn_config.ropeTheta")
     'attn_config_rope_theta'
     """
     return re.sub(r"[^A-Za-z0-9]+|(?<=[a-z]{3})(?=[A-Z])", "_", key[:200]).lower().strip("_")
