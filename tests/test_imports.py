@@ -53,10 +53,10 @@ def test_every_kind_of_import_is_seen():
 import ropewalk.axes
 def late():
     from ropewalk import frameworks, Rope
-    from ropewalk.hf.decoder import anything
+    from ropewalk.hf import anything
     return import_module("ropewalk.cli" if late else "numpy")
 """
-    assert imports(source) == {"ropewalk", "ropewalk.axes", "ropewalk.frameworks", "ropewalk.hf.decoder", "ropewalk.cli"}
+    assert imports(source) == {"ropewalk", *(f"ropewalk.{name}" for name in ("axes", "frameworks", "hf", "cli"))}
 
 
 def test_no_module_imports_from_a_higher_layer(graph):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ropewalk.errors import RopeError
 from ropewalk.rope import Rope
+from ropewalk.rope_parameters import softmax_gain
 from ropewalk.scaling import (
     NTK,
     DynamicNTK,
@@ -142,7 +143,7 @@ def _stretched(rope: Rope, added: Scaling | None, trained: int, latent: bool) ->
         return rope
     scheme = _combined(rope.scaling, added, trained)
     if latent and isinstance(scheme, YaRN):
-        return replace(rope, scaling=scheme, softmax_scale_factor=yarn_gain(scheme.factor, scheme.mscale_all_dim) ** 2)
+        return replace(rope, scaling=scheme, softmax_scale_factor=softmax_gain(scheme.factor, scheme.mscale_all_dim))
     return replace(rope, scaling=scheme)
 
 

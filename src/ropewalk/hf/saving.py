@@ -23,8 +23,9 @@ from ropewalk.hf.extension import Extension
 from ropewalk.hf.probe import ModelProbe
 from ropewalk.hf.rotary import tables_agree
 from ropewalk.readers.sources import read_json
+from ropewalk.rope_parameters import MAXIMUM
 from ropewalk.writers import files, folder
-from ropewalk.writers.config import LONGEST, changed_keys
+from ropewalk.writers.config import changed_keys
 from ropewalk.writers.record import FILE_NAME, Record
 
 NOTE = "_context_extension"
@@ -42,12 +43,12 @@ def update_config(probe: ModelProbe, extension: Extension, choice: Any, edits: E
         )
     changes = _config_changes(probe, extension, extension.length)
     if changes is None:
-        note = {"declared_length": getattr(decoder.config, LONGEST)}
+        note = {"declared_length": getattr(decoder.config, MAXIMUM)}
         try:
             note["record"] = json.loads(Record.of(decoder.config.to_dict(), extension.length, choice).to_json())
         except RopeError as reason:
             note["obstacle"] = str(reason)
-        changes = {LONGEST: max(extension.length, note["declared_length"]), NOTE: json.dumps(note)}
+        changes = {MAXIMUM: max(extension.length, note["declared_length"]), NOTE: json.dumps(note)}
     for config in {id(c): c for c in (decoder.config, model.config.get_text_config(decoder=True))}.values():
         for key, value in changes.items():
             edits.set(config, config.attribute_map.get(key, key), copy.deepcopy(value))
@@ -59,9 +60,9 @@ def _config_changes(probe: ModelProbe, extension: Extension, length: int) -> dic
         return None
     config = probe.parts.decoder.config
     if extension.ropes is None or extension.table_builders is None:
-        if extension.ropes is not None and length > getattr(config, LONGEST):
+        if extension.ropes is not None and length > getattr(config, MAXIMUM):
             return None  # the model's own scaling would follow the new length
-        return {LONGEST: max(length, getattr(config, LONGEST))}
+        return {MAXIMUM: max(length, getattr(config, MAXIMUM))}
     try:
         changes = changed_keys(config.to_dict(), extension.ropes, length)
     except RopeError:
@@ -115,7 +116,7 @@ def save_config(save: Any, config: Any, save_directory: Any, push_to_hub: bool =
     stock = copy.deepcopy(config)  # the model may be running
     for part in _configs_with_note(stock):
         note = json.loads(vars(part).pop(NOTE))
-        setattr(part, LONGEST, note["declared_length"])
+        setattr(part, MAXIMUM, note["declared_length"])
     if "obstacle" in note:
         raise RopeError(f"this extended model cannot be saved: {note['obstacle']}")
     Path(save_directory).parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from transformers.cli.serving import model_manager
 
 from ropewalk.hf.loading import saved_record
 from ropewalk.hooks.transformers import extend_on_load
-from ropewalk.writers.config import LONGEST
+from ropewalk.rope_parameters import MAXIMUM
 
 _StockLoader: Any = getattr(model_manager, "ModelLoader", object)
 
@@ -24,7 +24,7 @@ class ModelLoader(_StockLoader):  # type: ignore[misc]
         repo, revision, gguf_file = model_manager.parse_model_id(model_id)  # type: ignore[attr-defined,unused-ignore]
         if not gguf_file and (record := saved_record(repo, {"revision": revision})):
             record.check(config.to_dict())
-            setattr(config.get_text_config(), LONGEST, record.length)
+            setattr(config.get_text_config(), MAXIMUM, record.length)
         return config, generation_config
 
 

@@ -11,8 +11,9 @@ from ropewalk.methods import Native
 from ropewalk.mlx_lm import subclasses
 from ropewalk.mlx_lm.calls import Attention, CallChecks
 from ropewalk.mlx_lm.probe import ProbedLayer, probe_layers
+from ropewalk.rope_parameters import MAXIMUM
 from ropewalk.scaling import DynamicNTK, Scaling
-from ropewalk.writers.config import LONGEST, native_context
+from ropewalk.writers.config import native_context
 
 Choice = str | Scaling | Method | None
 
@@ -55,11 +56,11 @@ def _native(model: Any, scaling: Choice) -> Native:
     args = getattr(getattr(model, "language_model", None), "args", model.args)
     config = {key: value for key, value in vars(args).items() if value is not None}
     config["model_type"] = config.get("model_type") or model.model_type
-    if LONGEST not in config:
-        config[LONGEST] = getattr(scaling, "trained_length", None) or getattr(scaling, "original_length", None)
-        if config[LONGEST] is None:
+    if MAXIMUM not in config:
+        config[MAXIMUM] = getattr(scaling, "trained_length", None) or getattr(scaling, "original_length", None)
+        if config[MAXIMUM] is None:
             raise RopeError(
-                f"mlx-lm has not kept its {LONGEST}, so give that yourself, "
+                f"mlx-lm has not kept its {MAXIMUM}, so give that yourself, "
                 "as in scaling=NearFar(8192) or scaling=YaRN(4, 8192)"
             )
     native = native_context(config)

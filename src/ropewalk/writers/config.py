@@ -14,10 +14,9 @@ from ropewalk.readers.config.model import find_model
 from ropewalk.readers.config.scopes import is_nested
 from ropewalk.readers.keys import Evidence, whole_number
 from ropewalk.rope import Rope
-from ropewalk.rope_parameters import ORIGINAL
+from ropewalk.rope_parameters import MAXIMUM, ORIGINAL
 from ropewalk.scaling import PerPair, YaRN
 
-LONGEST = "max_position_embeddings"
 _NOT_SCALING = ("partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
 _RAMP = ("beta_fast", "beta_slow", "truncate")
 _OTHER_LENGTHS = ("n_positions", "max_seq_len", "seq_length", "model_max_length", "max_sequence_length")
@@ -62,9 +61,9 @@ def native_context(config: Mapping[str, Any]) -> Native:
 
 
 def _declared_length(config: Mapping[str, Any]) -> int:
-    length: int | None = find_model(config).keys(Evidence()).get(LONGEST, whole_number)
+    length: int | None = find_model(config).keys(Evidence()).get(MAXIMUM, whole_number)
     if length is None:
-        raise RopeError(f"the config has no {LONGEST}, so the trained length is unknown")
+        raise RopeError(f"the config has no {MAXIMUM}, so the trained length is unknown")
     return length
 
 
@@ -76,7 +75,7 @@ def changed_keys(config: Mapping[str, Any], layers: Sequence[Rope | None], lengt
     model = find_model(config)
     text = model.config
     key = _rope_dict_key(text)
-    changes: dict[str, Any] = {LONGEST: max(length, _declared_length(config))}
+    changes: dict[str, Any] = {MAXIMUM: max(length, _declared_length(config))}
     changes |= {name: length for name in _OTHER_LENGTHS if type(text.get(name)) in (int, float) and text[name] < length}
     reading = read(config)
     for group in reading.groups:
@@ -127,7 +126,7 @@ def loaded_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     first = next(iter(by_kind.values()))
     nested = is_nested(old) or model.family.kind_defaults or any(other != first for other in by_kind.values())
     lengths = {name: text[name] for name in _OTHER_LENGTHS if text.get(name)}
-    return {"rope_parameters": by_kind if nested else first, LONGEST: _declared_length(config), **lengths}
+    return {"rope_parameters": by_kind if nested else first, MAXIMUM: _declared_length(config), **lengths}
 
 
 def loadable(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -138,7 +137,7 @@ def loadable(config: Mapping[str, Any]) -> Mapping[str, Any]:
     model = text_model(config)
     if model.path or config.get("model_type") not in ("glm4v", "glm4v_moe"):
         return config
-    outer = {key: value for key, value in config.items() if not key.startswith(("rope_", LONGEST))}
+    outer = {key: value for key, value in config.items() if not key.startswith(("rope_", MAXIMUM))}
     text = {key: value for key, value in config.items() if key not in ("architectures", "vision_config")}
     return outer | {"text_config": text | {"model_type": model.model_type}}
 
