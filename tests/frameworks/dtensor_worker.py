@@ -30,10 +30,13 @@ for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
             distribute_tensor(q.detach(), mesh, [placement]).requires_grad_(),
             distribute_tensor(k, mesh, [placement]),
         )
-        with CommDebugMode() as communication:
+        with CommDebugMode() as forward:
             found = rope(dq, dk, layout="bshd", scale=(0.5, 2), **given)
+        with CommDebugMode() as backward:
             found[0].to_local().sin().sum().backward()
-        assert communication.get_total_counts() == 0, (placement, list(given), communication.get_comm_counts())
+        # The seven tokens split unevenly, and torch 2.11 gathers such a gradient.
+        gathers = placement == Shard(1) and torch.__version__ < "2.12"
+        assert (forward.get_total_counts(), backward.get_total_counts()) == (0, gathers), (placement, list(given))
         assert found[0].placements == (placement,)
         assert_close([x.full_tensor() for x in (*found, dq.grad)], [*expected, expected_grad])
         assert_close(rope(dq, layout="bshd", scale=0.5, **given).full_tensor(), expected[0])

@@ -266,6 +266,24 @@ def test_a_compiled_static_model_checks_positions_and_caches_as_in_eager_mode():
     close(chunked(model, IDS[:, 1:], 39, chunked(compiled, IDS[:, :1], 1)[1])[0], logits(model, IDS)[:, 1:])
 
 
+def test_a_static_model_compiles_whole_on_other_devices():
+    torch.compiler.reset()
+    model = rw.extend(build(num_hidden_layers=1), 64, "yarn").to("meta")
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert logits(compiled, IDS.to("meta"), use_cache=False).shape[:2] == IDS.shape
+
+
+@pytest.mark.parametrize("change", [lambda model: model, rw.patch], ids=["static", "patched"])
+def test_an_exported_static_model_checks_positions_without_ropewalk(change):
+    model, ids = change(rw.extend(build(num_hidden_layers=1), 64, "yarn")), tokens(2)
+    inputs = {"position_ids": torch.tensor([[62, 63]]), "attention_mask": torch.ones_like(ids), "use_cache": False}
+    exported = torch.export.export(model, (ids,), inputs).module()
+    assert "ropewalk" not in exported.code
+    close(logits(exported, ids, **inputs), logits(model, ids, **inputs))
+    with pytest.raises(RuntimeError, match="assertion failed.* (63|64)"):
+        exported(ids, **inputs | {"position_ids": torch.tensor([[63, 64]])})
+
+
 def test_choosing_another_attention_function_keeps_the_extension():
     model = rw.extend(build(), 64)
     expected = logits(model, IDS)

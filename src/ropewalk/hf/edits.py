@@ -39,6 +39,11 @@ class WeakMethod:
         owner = self.owner.get()
         return inspect.signature(getattr(type(owner), self.name).__get__(owner))
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` names its graph by it."""
+        return getattr(type(self.owner.get()), self.name).__code__
+
 
 class Edits:
     """An undo log of attributes set on instances. It is copied and pickled along with its model."""

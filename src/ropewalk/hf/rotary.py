@@ -17,7 +17,6 @@ from ropewalk.rope import Pairing, Rope
 Style = Literal["halves", "neighbours", "pairs", "complex"]
 STYLES: tuple[Style, ...] = ("halves", "neighbours", "pairs", "complex")
 EXACT_RTOL = 1e-5
-_PAST_LENGTH = "a position is past the length that this model was extended to"
 
 LayerRopes = tuple[Rope | None, ...]
 LayerType = str | None
@@ -216,13 +215,23 @@ def check_positions(positions: Tensor, length: int) -> Tensor:
         if assertion is None or (positions.shape[-1] > length and not capturing):
             require_within(int(positions.max()) + 1, length)
         else:
-            assertion(positions.max() < length, _PAST_LENGTH)
+            assertion(positions.max() < length, "a position is past the length that this model was extended to")
         return positions
-    if positions.is_cpu and not torch.compiler.is_exporting():
+    if _is_exporting():  # an exported graph must run without ropewalk's operators
+        torch._check(positions.max().item() < length)
+        return positions
+    if positions.is_cpu:
         return cast(Tensor, _check_positions(positions, length))
-    # The compiler makes this a check on the device, which leaves the graph fit for capture.
-    assert (positions < length).all(), _PAST_LENGTH
+    # The compiler makes this a check on the device, which leaves the graph fit for capture. It does so only if the
+    # message is a literal.
+    assert (positions < length).all(), "a position is past the length that this model was extended to"
     return positions
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Called rather than traced, because torch 2.11 traces `is_exporting` as True under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 @torch.library.custom_op("ropewalk::within", mutates_args=())

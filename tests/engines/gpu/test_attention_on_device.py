@@ -98,3 +98,12 @@ def test_memory_is_linear_in_the_prompt():
             assert model(tokens(length).cuda(), logits_to_keep=1).logits.isfinite().all()
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[1] < 9 * peaks[0]
+
+
+def test_a_static_extension_compiles_whole():
+    from hf.tiny import build, tokens
+
+    model, ids = rw.patch(rw.extend(build(num_hidden_layers=1).cuda(), 128, "yarn")), tokens(70).cuda()
+    with torch.no_grad():
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        assert_close(compiled(ids).logits, model(ids).logits, atol=2e-4, rtol=0)
