@@ -280,7 +280,7 @@ def test_an_exported_static_model_checks_positions_without_ropewalk(change):
     exported = torch.export.export(model, (ids,), inputs).module()
     assert "ropewalk" not in exported.code
     close(logits(exported, ids, **inputs), logits(model, ids, **inputs))
-    with pytest.raises(RuntimeError, match="assertion failed.* (63|64)"):
+    with pytest.raises(RuntimeError, match=r"assertion failed.* (63|64)"):
         exported(ids, **inputs | {"position_ids": torch.tensor([[63, 64]])})
 
 
