@@ -30,7 +30,8 @@ assert np.allclose(y, [np.cos(1), np.sin(1)]), y
 
 
 def run(*arguments, **environment):
-    done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -117,6 +118,29 @@ for attempt in range(16):
         assert (out[:, 0, 0] == 7).all()
 """
     run("-c", script, NUMBA_NUM_THREADS="2")
+
+
+def test_an_interrupt_at_any_point_leaves_the_pool_usable():
+    script = """
+import itertools, sys, threading
+from ropewalk.engines.cpu.threads import run_parallel
+
+def interrupt(frame, event, argument):
+    if event in ("call", "c_return") and next(events) == point:  # where Python looks for signals
+        raise KeyboardInterrupt
+
+for point in range(80):
+    events = itertools.count()
+    try:
+        sys.setprofile(interrupt)
+        run_parallel(lambda call: None, b"", 2, None)
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        pass
+    both = threading.Barrier(2, timeout=20)
+    run_parallel(lambda call: both.wait(), b"", 2, None)
+"""
+    run("-c", script)
 
 
 class Rotating(torch.utils.data.Dataset):

@@ -10,8 +10,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 _forked = False
@@ -23,9 +23,25 @@ def _after_fork() -> None:
     _pool.cache_clear()
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ropewalk")
+class _Pool:
+    """Daemon threads on a queue. An interrupt inside `ThreadPoolExecutor.submit` can leave its lock held for good."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.size = 0
+
+    def grow(self, size: int) -> None:
+        with contextlib.suppress(RuntimeError):  # no thread can start, so the caller takes more of the parts
+            while self.size < size and not sys.is_finalizing():
+                threading.Thread(target=self._work, name="ropewalk", daemon=True).start()
+                self.size += 1
+
+    def _work(self) -> None:
+        while True:
+            self.jobs.get()()
+
+
+_pool = cache(_Pool)
 
 
 if hasattr(os, "register_at_fork"):
@@ -79,9 +95,10 @@ def run_parallel(drive: Callable[[bytes], None], call: bytes, threads: int, owne
                 pass
 
     try:
-        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, so this thread takes every part
-            for lock in running:
-                _pool().submit(assist, lock, owners)
+        pool = _pool()
+        pool.grow(len(running))
+        for lock in running[: pool.size]:
+            pool.jobs.put(partial(assist, lock, owners))
         drive(call)
         return close()
     except BaseException:
