@@ -82,3 +82,15 @@ def test_beside_its_arguments_a_prompt_takes_less_memory_than_its_keys(tokens):
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     used = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max()
     assert out.nbytes <= used < out.nbytes + k.nbytes + torch.get_num_threads() * 2**18  # and flash's own buffers
+
+
+def test_heads_too_wide_for_shared_memory_decode_in_tiles(monkeypatch):
+    launch = pytest.importorskip("ropewalk.engines.gpu.attention_launch")
+    monkeypatch.setattr(attention, "gpu_kernels", lambda device: launch)
+    monkeypatch.setattr(launch, "_properties", lambda device: (84, 100 << 10))  # as on sm_86
+    monkeypatch.setattr(launch, "takes_token", launch.takes_token.__wrapped__)
+    assert attention.can_decode(ROPE, Softmax(1.0), *inputs(1, 60))
+    rope, (q, k, v) = rw.Rope(512), (x.repeat(1, 1, 1, 32) / 4 for x in inputs(1, 60))
+    assert not attention.can_decode(rope, Softmax(1.0), q, k, v)
+    expected = dense.attention(rope, *(x[0].double() for x in (q, k, v)), METHOD)
+    assert_close(rw.attend(rope, q, k, v, METHOD, layout="bhsd")[0], expected.float())

@@ -91,7 +91,7 @@ def attend(method: Method, rope: Rope, softmax: Softmax, bounds: KeyBounds, q: T
     if not q.device == k.device == v.device:
         raise RopeError(f"q, k and v are on {q.device}, {k.device} and {v.device}: move them to one device")
     (rows, heads, queries, _), capacity = q.shape, k.shape[2]
-    if can_decode(softmax, q, k, v):
+    if can_decode(rope, softmax, q, k, v):
         if q.is_cpu or bounds.on_host:
             return decode(method, rope, softmax, bounds.spans(rows, capacity), q, k, v)
         return decode(method, rope, softmax, bounds, q, k, v)
@@ -114,9 +114,12 @@ def attend_sequence(
         blocks.attend(TorchBackend(softmax, q, k, v), method, rope, tokens, q, k, v, out)
 
 
-def can_decode(softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
+def can_decode(rope: Rope, softmax: Softmax, q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether `decode` takes these `[B, H, S, D]` tensors."""
-    return q.shape[2] == 1 and _has_kernel(softmax, q, k, v)
+    if q.shape[2] != 1 or not _has_kernel(softmax, q, k, v):
+        return False
+    gpu, group = gpu_kernels(q.device), q.shape[1] // k.shape[1]
+    return not gpu or gpu.takes_token(rope._fixed().geometry, group, v.shape[3], q.itemsize, q.device)
 
 
 def _sinks(softmax: Softmax) -> Tensor | None:

@@ -120,7 +120,7 @@ class PagedCall(DecoderCall):
         layer = self.layers.get(index) or LayerMethod(PLAIN, identity_rope(q.shape[3]), None)
         rule = layer.method, layer.rope, self._softmax(q, layer, options)
         out = q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
-        has_kernel = attention.can_decode(rule[2], q[:, :, :1], k, v)
+        has_kernel = attention.can_decode(*rule[1:], q[:, :, :1], k, v)
         rows, spans = [], []
         for queries, keys, tokens in self.requests(self.windows[index], options["cu_seq_lens_k"]):
             in_order = tokens.positions is None or layer.method is PLAIN

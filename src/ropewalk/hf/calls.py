@@ -229,7 +229,7 @@ def _attend(
     if (
         count == 1
         and all(isinstance(x.keys, slice) and x.tokens.is_plain for x in work)
-        and attention.can_decode(softmax, q, k, v)
+        and attention.can_decode(rope, softmax, q, k, v)
     ):
         spans = [(0, 0)] * rows
         for own, _, keys, _ in work:

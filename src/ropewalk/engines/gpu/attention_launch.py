@@ -74,14 +74,26 @@ def _spec(geometry: Geometry, heads: int, groups: int, value_dim: int, **others:
     )
 
 
+def _decode_tile(row_bytes: int, device: torch.device) -> int:
+    budget = min(DECODE_TILE_BYTES, _properties(device)[1] // 4)
+    return min(_lanes(budget // row_bytes // 2 + 1), 128)
+
+
+@lru_cache(maxsize=256)
+def takes_token(geometry: Geometry, group: int, value_dim: int, itemsize: int, device: torch.device) -> bool:
+    """Whether shared memory holds a group's queries and the tiles in flight. Very wide heads would fail to launch."""
+    row_bytes = _row_lanes(geometry, value_dim) * itemsize
+    rows = _lanes(group) + (DECODE_STAGES - 1) * _decode_tile(row_bytes, device)
+    return rows * row_bytes < _properties(device)[1]
+
+
 @lru_cache(maxsize=256)
 def _decoders(
     geometry: Geometry, heads: int, groups: int, value_dim: int, dtype: torch.dtype, ranges: int, capped: bool,
     sinks: bool, columns: tuple[torch.dtype | None, ...], align: int, split_lanes: int, device: torch.device,
 ) -> tuple[Spec, Launcher, Launcher]:  # fmt: skip
     """The arguments are all that Triton compiles for."""
-    budget = min(DECODE_TILE_BYTES, _properties(device)[1] // 4)
-    tile = min(_lanes(budget // (_row_lanes(geometry, value_dim) * dtype.itemsize) // 2 + 1), 128)
+    tile = _decode_tile(_row_lanes(geometry, value_dim) * dtype.itemsize, device)
     spec = _spec(
         geometry, heads, groups, value_dim, members=_lanes(heads // groups), tile=tile, ranges=ranges, capped=capped,
         sinks=sinks, padded=columns[0] is not None, lengths=columns[1] is not None, align=align,
