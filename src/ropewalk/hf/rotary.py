@@ -218,7 +218,7 @@ def check_positions(positions: Tensor, length: int) -> Tensor:
             assertion(positions.max() < length, "a position is past the length that this model was extended to")
         return positions
     if _is_exporting():  # an exported graph must run without ropewalk's operators
-        torch._check(positions.max().item() < length)  # type: ignore[no-untyped-call]
+        private.assert_in_export(positions.max().item() < length)
         return positions
     if positions.is_cpu:
         return cast(Tensor, _check_positions(positions, length))

@@ -140,6 +140,11 @@ def device_assertion(device: torch.device) -> Callable[[Tensor, str], None] | No
     return _found_or(find, None)
 
 
+def assert_in_export(condition: Any) -> None:
+    """Have an exported graph test a symbolic condition as it runs."""
+    getattr(torch, "_check", bool)(condition)  # `bool` stops the export, where skipping would lose the test
+
+
 @lru_cache(maxsize=64)
 def flash_attention(device: torch.device, dtype: torch.dtype, width: int) -> Flash | None:
     """The operator behind `scaled_dot_product_attention`, which also returns the log-sum-exp, or None."""
