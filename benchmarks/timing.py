@@ -1,5 +1,7 @@
 """Timing that all the benchmarks share."""
 
+import ctypes
+import platform
 import statistics
 import time
 
@@ -9,6 +11,13 @@ from rich.table import Table
 
 TOKENS = (1, 32, 512, 8192)
 HEADS = (32, 8)
+
+if platform.libc_ver()[0] == "glibc":
+    # By default glibc hands freed memory back at times that depend on earlier calls, and whoever allocates next pays
+    # for the page faults. With fixed thresholds every contestant reuses blocks of up to 32 MB, which is glibc's limit.
+    M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+    for option, size in ((M_TRIM_THRESHOLD, 1 << 30), (M_TOP_PAD, 64 << 20), (M_MMAP_THRESHOLD, 32 << 20)):
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def race(contestants, rounds=5, seconds=0.04, pause=0.01, wait=lambda: None):
