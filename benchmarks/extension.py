@@ -1,6 +1,6 @@
 """How much of a longer context real models can use. Each part takes minutes on a CPU.
 
-python benchmarks/extension.py moby-dick.txt context chat encoder sinks --log runs.jsonl
+python benchmarks/extension.py moby-dick.txt context larger chat encoder sinks --log runs.jsonl
 """
 
 import argparse
@@ -20,6 +20,7 @@ from ropewalk.hf.caches import CACHE
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM-135M"
 CHAT, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
+LARGER = "HuggingFaceTB/SmolLM2-360M"
 FACTS = {
     "the door code of the cellar": ("48213", "90577", "31846", "72059"),
     "the name of the baker's parrot": ("Biscuit", "Marlowe", "Juniper", "Saffron"),
@@ -84,6 +85,15 @@ def context(runs, plot):
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
     if plot:
         draw(plot, curves)
+
+
+def larger(runs):
+    """The same tasks on a larger model, at its trained length and at twice that."""
+    trial = Trial.of(AutoTokenizer.from_pretrained(LARGER), runs.text, 16384, 8192, documents=2)
+    print(f"\n{LARGER}\n\n| Tokens | Method | Copying | Facts | Frequent word |\n" + "|---" * 5 + "|")
+    for length, method in ((8192, "none"), (16384, "nearfar")):
+        scores = runs.get("tasks", LARGER, length, method, partial(task_scores, trial.documents[length]))
+        print(f"| {length} | {method} |", " | ".join(f"{score:.0f}" for score in scores), "|", flush=True)
 
 
 def draw(path, curves):
@@ -180,12 +190,13 @@ def sinks(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("parts", nargs="+", choices=["context", "chat", "encoder", "sinks"])
+    parser.add_argument("parts", nargs="+", choices=["context", "larger", "chat", "encoder", "sinks"])
     parser.add_argument("--log", type=Path, help="keep each run's result here, and skip those that it has")
     parser.add_argument("--plot", type=Path, help="draw the first part here")
     options = parser.parse_args()
     runs = Runs(options.text, options.log)
-    parts = {"context": partial(context, plot=options.plot), "chat": chat, "encoder": encoder, "sinks": sinks}
+    parts = {part.__name__: part for part in (larger, chat, encoder, sinks)}
+    parts["context"] = partial(context, plot=options.plot)
     for part in options.parts:
         parts[part](runs)
 
