@@ -2,8 +2,9 @@
 PYTHON ?= python3
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := .venv/$(SCRIPTS)
-# Compiling every installed module to bytecode would take longer than installing it.
+# Compiling every installed module to bytecode would take longer than installing it, so imports do that.
 INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := -m pytest -n 2 --dist loadfile $(ARGS)
 
 .PHONY: demo test test-offline test-oldest test-newest lint docs bench gpu
