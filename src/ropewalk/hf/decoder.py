@@ -21,6 +21,7 @@ from ropewalk.hf.lock import ReadWriteLock
 from ropewalk.hf.parts import Parts
 from ropewalk.hf.rotary import (
     EXACT_RTOL,
+    ROUNDED_RTOL,
     LayerType,
     TableBuilder,
     check_positions,
@@ -195,7 +196,7 @@ class DecoderHooks:
         if seen is None or seen[0] is not buffer:
             found, exact = np.array([] if buffer is None else buffer.tolist()), rope.inv_freq
             differs = found.shape == exact.shape and not np.allclose(found, exact, rtol=EXACT_RTOL, atol=0)
-            rounded = differs and np.allclose(found, exact, rtol=0.01, atol=1e-7)
+            rounded = differs and np.allclose(found, exact, rtol=ROUNDED_RTOL, atol=1e-7)
             actual = replace(rope, scaling=Custom(found.tolist(), rope.amplitude)) if rounded else None
             seen = self._rounded[rope] = buffer, actual
         return seen[1] or rope

@@ -18,6 +18,7 @@ from ropewalk.hf.masks import LazyMask, is_bidirectional
 from ropewalk.hf.parts import Parts, read_rotating
 from ropewalk.hf.rotary import (
     EXACT_RTOL,
+    ROUNDED_RTOL,
     STYLES,
     LayerType,
     RotaryChannels,
@@ -37,8 +38,6 @@ from ropewalk.scaling import Custom
 
 PROBE_TOKENS = 11
 """The length of the trial runs: no model has this many heads, so the token axis stands out."""
-ROUNDED_RTOL = 0.01
-"""How far `.to(bfloat16)` may have moved a model's frequencies."""
 
 _KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
 

@@ -17,6 +17,8 @@ from ropewalk.rope import Pairing, Rope
 Style = Literal["halves", "neighbours", "pairs", "complex"]
 STYLES: tuple[Style, ...] = ("halves", "neighbours", "pairs", "complex")
 EXACT_RTOL = 1e-5
+ROUNDED_RTOL = 0.01
+"""How far `.to(bfloat16)` may have moved a model's frequencies."""
 
 LayerRopes = tuple[Rope | None, ...]
 LayerType = str | None
